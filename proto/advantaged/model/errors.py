@@ -1,0 +1,61 @@
+"""The errors that callers catch."""
+
+from collections.abc import Iterable
+from typing import Self
+
+
+class AdvantagedError(Exception):
+    """The base of every error of this package."""
+
+    position: int | None = None
+    """Where a call takes many rollouts or chunks, the one that failed, counting from 0."""
+
+
+class UnavailableError(AdvantagedError):
+    """The service stayed out of reach, or busy, for the whole timeout."""
+
+
+class AuthenticationError(AdvantagedError):
+    """A token or a certificate was refused, by either end."""
+
+
+class InvalidRolloutError(AdvantagedError, ValueError):
+    """The input cannot be given a right answer. Sending it again will not help.
+
+    `field` and `index` name the entry at fault; `index` is empty for a field as a whole.
+    """
+
+    def __init__(
+        self,
+        field: str,
+        problem: str,
+        index: Iterable[int] = (),
+        position: int | None = None,
+        unit: str = "rollout",
+    ) -> None:
+        self.field = field
+        self.problem = problem
+        self.index = tuple(map(int, index))
+        self.position = position
+        self._unit = unit
+        super().__init__(field, problem, self.index, position, unit)
+
+    def __str__(self) -> str:
+        prefix = "" if self.position is None else f"{self._unit} {self.position}: "
+        return f"{prefix}{self.field}{list(self.index) or ''} {self.problem}"
+
+    def at(self, index: Iterable[int]) -> Self:
+        """The same error in other coordinates."""
+        return type(self)(self.field, self.problem, index, self.position, self._unit)
+
+    def within(self, position: int, unit: str = "rollout") -> Self:
+        """The same error, naming which of many inputs it is about."""
+        return type(self)(self.field, self.problem, self.index, position, unit)
+
+
+class NonFiniteError(InvalidRolloutError):
+    """A NaN or an infinity would reach the answer."""
+
+
+class TooLargeError(InvalidRolloutError):
+    """Something that cannot be split is over one of the server's limits."""

@@ -1,0 +1,213 @@
+"""Estimator settings. δ_t = r_t + γ W_t − V_t, where W_t is the value that t bootstraps from."""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from advantaged.model.arrays import FLOAT64, Array, ArrayLike, as_floats, as_numbers, first_index
+from advantaged.model.errors import InvalidRolloutError
+
+MAX_COUNT = 2**32 - 1
+"""Counts are clipped to what the wire holds, which is more steps than any message has."""
+
+
+def _fraction(field: str, value: ArrayLike) -> float | Array:
+    array = as_floats(field, value, FLOAT64)
+    inside = (array >= 0) & (array <= 1)
+    if not inside.all():
+        index = first_index(~inside)
+        raise InvalidRolloutError(field, f"is {array[index]}; it must lie in [0, 1]", index)
+    return array.copy() if array.ndim else float(array)
+
+
+def _clip(field: str, value: ArrayLike) -> float:
+    array = as_numbers(field, value)
+    if array.ndim or not array >= 0:
+        raise InvalidRolloutError(field, "must be one number, at least 0; inf turns it off")
+    return float(array)
+
+
+def as_count(field: str, value: ArrayLike) -> int:
+    array = as_numbers(field, value)
+    if array.ndim or not 1 <= array < math.inf or array % 1:
+        raise InvalidRolloutError(field, "must be a whole number, at least 1")
+    return min(int(array), MAX_COUNT)
+
+
+def _switch(field: str, value: ArrayLike) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise InvalidRolloutError(field, "must be True or False")
+    return bool(value)
+
+
+_CHECKS: dict[str, Callable[[str, ArrayLike], Any]] = {
+    **dict.fromkeys(("gamma", "lam", "value_lam"), _fraction),
+    **dict.fromkeys(("rho_clip", "c_clip", "pg_rho_clip"), _clip),
+    **dict.fromkeys(("n", "group_size"), as_count),
+    "scale": _switch,
+}
+_OPTIONAL = ("value_lam", "group_size")
+
+
+def _largest(fraction: ArrayLike) -> float:
+    return fraction if type(fraction) is float else float(fraction.max(initial=0))
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """The base of all settings.
+
+    `gamma`, `lam` and `value_lam` lie in [0, 1]. Each is a scalar, or an array of the rank of
+    `rewards` whose axes are full or 1; entry t scales the hop from t to t + 1.
+    """
+
+    needs: ClassVar[tuple[str, ...]] = ("values",)
+    """The fields that a rollout must have, beside `rewards`."""
+    streams: ClassVar[bool] = True
+    """Whether a step's answer can be known before its trajectory ends."""
+
+    def __post_init__(self) -> None:
+        for name, value in self.settings.items():
+            if value is not None or name not in _OPTIONAL:
+                object.__setattr__(self, name, _CHECKS[name](name, value))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__ if name in _CHECKS}
+
+    @cached_property
+    def arrays(self) -> dict[str, Array]:
+        """The settings that are arrays."""
+        return {k: v for k, v in self.settings.items() if isinstance(v, np.ndarray)}
+
+    def with_arrays(self, change: Callable[[str, Array], Array]) -> Self:
+        """A copy whose array settings are rearranged by `change`."""
+        if not self.arrays:
+            return self
+        other = copy.copy(self)
+        arrays = {name: change(name, array) for name, array in self.arrays.items()}
+        vars(other).update(arrays, arrays=arrays)
+        return other
+
+    @property
+    def decay(self) -> float:
+        """The largest factor by which credit can pass from a step to the one before."""
+        return 1.0
+
+    def lookahead(self, resolution: float) -> float:
+        """How many later steps weigh more than `resolution` in a step's answer."""
+        decay = self.decay
+        if decay >= 1:
+            return math.inf
+        return math.ceil(math.log(resolution) / math.log(decay)) if decay else 1
+
+
+@dataclass(frozen=True)
+class GAE(Estimator):
+    """A_t = δ_t + γλ A_{t+1} (Schulman et al., 2015).
+
+    `returns` is the λ-return A + V, computed with `value_lam` when that is given.
+    """
+
+    gamma: ArrayLike = 0.99
+    lam: ArrayLike = 0.95
+    value_lam: ArrayLike | None = None
+
+    @property
+    def decay(self) -> float:
+        value_lam = 0.0 if self.value_lam is None else _largest(self.value_lam)
+        return _largest(self.gamma) * max(_largest(self.lam), value_lam)
+
+
+@dataclass(frozen=True)
+class TD(Estimator):
+    """A_t = δ_t. `returns` is A + V."""
+
+    gamma: ArrayLike = 0.99
+
+    @property
+    def decay(self) -> float:
+        return 0.0
+
+
+@dataclass(frozen=True)
+class NStep(Estimator):
+    """A_t = Σ_{l<n} γ^l δ_{t+l}. `returns` is the n-step return. `n` is required."""
+
+    gamma: ArrayLike = 0.99
+    n: int = 0
+
+    @property
+    def decay(self) -> float:
+        return min(_largest(self.gamma), 1 - 1 / self.n)
+
+    def lookahead(self, resolution: float) -> float:
+        return self.n
+
+
+@dataclass(frozen=True)
+class MonteCarlo(Estimator):
+    """A_t = G_t − V_t, or G_t without values. `returns` is G_t, the discounted reward to go."""
+
+    needs = ()
+    gamma: ArrayLike = 0.99
+
+    @property
+    def decay(self) -> float:
+        return _largest(self.gamma)
+
+
+@dataclass(frozen=True)
+class TotalReward(Estimator):
+    """The episode's undiscounted return from its first step in the rollout, at each step."""
+
+    needs = ()
+    streams = False
+
+
+@dataclass(frozen=True)
+class VTrace(Estimator):
+    """A_t = ρ^pg_t (δ_t + γλ D_{t+1}), D_t = ρ_t δ_t + γλ c_t D_{t+1} (Espeholt et al., 2018).
+
+    ρ, c and ρ^pg are exp(`log_ratios`), each clipped from above. `returns` is V + D.
+    """
+
+    needs = ("values", "log_ratios")
+    gamma: ArrayLike = 0.99
+    lam: ArrayLike = 1.0
+    rho_clip: float = 1.0
+    c_clip: float = 1.0
+    pg_rho_clip: float = 1.0
+
+    @property
+    def decay(self) -> float:
+        trace = _largest(self.gamma) * _largest(self.lam)
+        return trace and trace * self.c_clip
+
+
+@dataclass(frozen=True)
+class GRPO(Estimator):
+    """A = (S − group mean) / (group std + 1e-6), S the trajectory's reward sum.
+
+    `scale=False` leaves out the division (Dr. GRPO). With `group_size`, a group of another size
+    is refused. `returns` is S.
+    """
+
+    needs = ("groups",)
+    streams = False
+    scale: bool = True
+    group_size: int | None = None
+
+
+@dataclass(frozen=True)
+class RLOO(Estimator):
+    """A = S − the mean of the group's other scores. `returns` is S, the reward sum."""
+
+    needs = ("groups",)
+    streams = False
+    group_size: int | None = None

@@ -1,0 +1,83 @@
+"""What a call returns."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from advantaged.model.arrays import Array
+from advantaged.model.errors import InvalidRolloutError
+from advantaged.model.moments import Moments
+
+
+@dataclass(eq=False, slots=True)
+class Result:
+    """Advantages and value targets, shaped like `rewards` and 0 wherever `mask` is False.
+
+    `moments` describes the valid advantages before any normalization.
+    """
+
+    advantages: Array
+    returns: Array
+    mask: Array
+    moments: Moments
+    time_axis: int = 0
+    is_normalized: bool = False
+
+    def normalized(self, moments: Moments | None = None) -> Self:
+        """A new result with (A − mean) / (std + 1e-8), by its own moments or by merged ones."""
+        if self.is_normalized:
+            raise InvalidRolloutError(
+                "advantages", "are normalized already; compute with normalize=False to merge"
+            )
+        if moments is None:
+            moments = self.moments
+        elif self.moments.count and not moments.count:
+            raise InvalidRolloutError("moments", "describe no steps; merge those of the results")
+        advantages = self.advantages.copy()
+        standardize(advantages, self.mask, moments)
+        return replace(
+            self,
+            advantages=advantages,
+            returns=self.returns.copy(),
+            mask=self.mask.copy(),
+            is_normalized=True,
+        )
+
+    @classmethod
+    def concat(cls, results: Iterable["Result"]) -> Self:
+        """Join results along time."""
+        parts = list(results)
+        axis = parts[0].time_axis if parts else 0
+        kinds = {
+            (p.time_axis, p.is_normalized, p.mask.shape[:axis], p.mask.shape[axis + 1 :])
+            for p in parts
+        }
+        if len(kinds) != 1:
+            raise InvalidRolloutError(
+                "results",
+                "must be one or more, alike in time axis, batch shape and being normalized",
+            )
+        return cls(
+            np.concatenate([part.advantages for part in parts], axis),
+            np.concatenate([part.returns for part in parts], axis),
+            np.concatenate([part.mask for part in parts], axis),
+            Moments.merge(part.moments for part in parts),
+            axis,
+            parts[0].is_normalized,
+        )
+
+
+def standardize(advantages: Array, mask: Array | None, moments: Moments) -> None:
+    """Normalize in place."""
+    if moments.minimum >= moments.maximum:
+        advantages[...] = 0
+        return
+    # The mean goes in two parts, since float32 cannot hold it when it dwarfs the spread.
+    coarse = float(advantages.dtype.type(moments.mean))
+    advantages -= coarse
+    advantages -= moments.mean - coarse
+    advantages /= moments.std + 1e-8
+    if mask is not None:
+        np.copyto(advantages, 0, where=~mask)
