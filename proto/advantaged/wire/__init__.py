@@ -1,0 +1,1 @@
+"""The model to protobuf and back."""

@@ -1,0 +1,18 @@
+"""What both ends agree on beside the messages."""
+
+SERVICE = "advantaged.v1.AdvantageService"
+
+# The streaming calls start with these response headers, so that a client can size its messages.
+MAX_MESSAGE_BYTES_HEADER = "advantaged-max-message-bytes"
+MAX_REQUEST_STEPS_HEADER = "advantaged-max-request-steps"
+
+# The trailer of a call that the server itself refused. INTERNAL without it is a transport fault.
+REASON_TRAILER = "advantaged-reason"
+
+KEEPALIVE_MS = 4000
+"""How often a client pings, and how long it waits for the answer."""
+
+
+def is_token(text: str) -> bool:
+    """Whether `text` can travel in an authorization header."""
+    return bool(text) and all("!" <= character <= "~" for character in text)

@@ -1,0 +1,1 @@
+"""The gRPC service: handlers, admission, metrics and lifecycle."""
