@@ -1,0 +1,159 @@
+"""Independent batches: split, sent with several in flight, and put together again."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from advantaged.client.connection import Connection
+from advantaged.client.delivery import Delivery
+from advantaged.client.link import Limits
+from advantaged.client.waiting import Mailbox, Waits
+from advantaged.model import Estimator, InvalidRolloutError, Result, Rollout, TooLargeError
+from advantaged.model.batch import Batch, Estimate
+from advantaged.model.bundle import Bundle
+from advantaged.model.checks import check
+from advantaged.model.pieces import Assembly, Piece, split
+from advantaged.wire.requests import batch_request, read_batch_response
+
+_PIECE_STEPS = 1 << 17
+_HEADER_BYTES = 1024
+_TRAJECTORY_BYTES = 32
+
+
+class Job:
+    """One batch on its way. When it is done, it has `error` or an `estimate`."""
+
+    def __init__(self, batch: Batch, limits: Limits) -> None:
+        self._batch = batch
+        self._limits = limits
+        self._assembly: Assembly | None = None
+        self._estimate = None if batch.size else Estimate.empty(batch)
+        self._in_flight: deque[Piece | None] = deque()
+        self.error: InvalidRolloutError | None = None
+        self.all_sent = not batch.size
+        self.messages = self._messages()
+
+    @property
+    def done(self) -> bool:
+        return self.error is not None or (self.all_sent and not self._in_flight)
+
+    def estimate(self) -> Estimate:
+        if self.error:
+            raise self.error
+        if self._assembly:
+            return self._assembly.estimate()
+        assert self._estimate is not None
+        return self._estimate
+
+    def take(self, response: bytes) -> None:
+        piece = self._in_flight.popleft()
+        try:
+            estimate = read_batch_response(response)
+        except InvalidRolloutError as error:
+            self.error = piece.locate(error) if piece else error
+            return
+        if piece and self._assembly:
+            self._assembly.add(piece, estimate)
+        else:
+            self._estimate = estimate.copy()
+
+    def _pieces(self) -> list[Piece] | list[None]:
+        """The pieces; None stands for the whole."""
+        batch = self._batch
+        step_bytes = _TRAJECTORY_BYTES + 8 * (len(batch.per_step) + len(batch.estimator.arrays))
+        most = (self._limits.message_bytes - _HEADER_BYTES) // step_bytes
+        most = min(most, self._limits.request_steps)
+        if batch.size + batch.trajectories <= min(most, _PIECE_STEPS):
+            return [None]
+        self._assembly = Assembly(batch)
+        return list(split(batch, _PIECE_STEPS, most))
+
+    def _messages(self) -> Iterator[bytes]:
+        pieces = [] if self.all_sent else self._pieces()
+        for number, piece in enumerate(pieces, 1):
+            batch = piece.batch() if piece else self._batch
+            message = batch_request(batch)
+            if excess := self._limits.excess(len(message), batch.size):
+                self.error = _too_large(batch, excess)
+                self.error = piece.locate(self.error) if piece else self.error
+                return
+            self._in_flight.append(piece)
+            self.all_sent = number == len(pieces)
+            yield message
+
+
+def _too_large(batch: Batch, excess: str) -> InvalidRolloutError:
+    if "groups" in batch.per_trajectory:
+        mend = "send its scores alone, as rewards=scores[None]"
+        return TooLargeError("groups", f"is a group that {excess}; {mend}", [0])
+    mend = "send it in chunks with client.stream, or raise the limit"
+    return TooLargeError("trajectory", f"{excess}; {mend}", [0])
+
+
+class Exchange:
+    """Jobs on one stream, finished in the order in which they were added."""
+
+    def __init__(self, connection: Connection, mailbox: Mailbox) -> None:
+        self.delivery = Delivery(connection, "ComputeStream", mailbox)
+        self.jobs: deque[Job] = deque()
+
+    def advance(self) -> Waits[None]:
+        """Send what fits. Then, unless the first job is done, wait for one event."""
+        delivery = self.delivery
+        for job in self.jobs:
+            while not (job.all_sent or job.error or delivery.is_full() or delivery.is_stale()):
+                if message := next(job.messages, None):
+                    delivery.send(message)
+            if not job.all_sent:
+                break
+        if self.jobs and self.jobs[0].done:
+            return
+        if (response := (yield from delivery.receive())) is not None:
+            delivery.acknowledge()
+            delivery.settle(1)
+            self.jobs[0].take(response)
+
+
+def _estimate(connection: Connection, mailbox: Mailbox, batch: Batch) -> Waits[Estimate]:
+    if not batch.size:
+        return Estimate.empty(batch)
+    exchange = Exchange(connection, mailbox)
+    try:
+        job = Job(batch, (yield from exchange.delivery.limits()))
+        exchange.jobs.append(job)
+        while not job.done:
+            yield from exchange.advance()
+    finally:
+        exchange.delivery.close()
+    return job.estimate()
+
+
+def compute(
+    connection: Connection,
+    mailbox: Mailbox,
+    rollout: Rollout,
+    estimator: Estimator,
+    normalize: bool,
+) -> Waits[Result]:
+    batch, layout = check(rollout, estimator)
+    try:
+        estimate = yield from _estimate(connection, mailbox, batch)
+    except InvalidRolloutError as error:
+        raise layout.locate(error) from None
+    return estimate.result(layout, batch.per_step.get("values"), normalize)
+
+
+def compute_episodes(
+    connection: Connection,
+    mailbox: Mailbox,
+    rollouts: Iterable[Rollout],
+    estimator: Estimator,
+    normalize: bool,
+) -> Waits[list[Result]]:
+    bundle = Bundle.of_episodes(rollouts, estimator)
+    if bundle is None:
+        return []
+    try:
+        estimate = yield from _estimate(connection, mailbox, bundle.batch)
+    except InvalidRolloutError as error:
+        raise bundle.locate(error) from None
+    return bundle.results(estimate, normalize)
