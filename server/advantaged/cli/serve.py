@@ -1,0 +1,63 @@
+"""`advantaged serve`."""
+
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from advantaged.cli.options import Decorator, Port, Seconds, mirrored, secret_file
+from advantaged.server.settings import MIB, Limits, Settings, StartupError
+
+
+def _workers(_: click.Context, __: click.Parameter, value: str) -> int:
+    if value == "auto":
+        import joblib  # Slow to import. Unlike os.cpu_count, it follows a container's quota.
+
+        return int(joblib.cpu_count())
+    if not value.isdecimal() or not 1 <= int(value) <= 1024:
+        raise click.BadParameter("pass a number from 1 to 1024, or auto")
+    return int(value)
+
+
+def _setting(flag: str, kind: Any, help_text: str) -> Decorator:
+    name = flag.removeprefix("--").replace("-", "_")
+    default = getattr(Limits if hasattr(Limits, name) else Settings, name)
+    return mirrored(flag, help_text, type=kind, default=default)
+
+
+@click.command()
+@_setting("--host", str, "The address of both ports.")
+@_setting("--port", Port(), "The gRPC port; 0 picks a free one.")
+@_setting("--unix-socket", str, "Serve gRPC on this path instead of a port.")
+@_setting("--metrics-port", Port(), "The HTTP port of /metrics and /healthz; 0 picks a free one.")
+@mirrored("--workers", "Processes, or auto.", default="1", metavar="N|auto", callback=_workers)
+@secret_file("--tls-cert", "The server's PEM certificate chain.")
+@secret_file("--tls-key", "Its PEM key.")
+@secret_file("--tls-client-ca", "Require client certificates from these authorities.")
+@secret_file("--token-file", "Require one of these bearer tokens, one a line; or ADVANTAGED_TOKEN.")
+@_setting("--max-message-bytes", click.IntRange(16 * 1024, 1024 * MIB), "The largest message.")
+@_setting("--max-request-steps", click.IntRange(1, 1 << 26), "The most steps in one message.")
+@_setting("--max-streams", click.IntRange(1, 1_000_000), "The most open calls per worker.")
+@_setting("--max-stream-buffer-bytes", click.IntRange(1, 1 << 50), "The most one stream holds.")
+@_setting("--max-buffer-bytes", click.IntRange(1, 1 << 50), "The most all calls of a worker hold.")
+@_setting("--stall-seconds", Seconds(), "End a call that leaves a response unread this long.")
+@_setting("--max-connection-age-seconds", Seconds(), "How often clients reconnect and read DNS.")
+@_setting("--grace-seconds", Seconds(), "The time from SIGTERM to exit, at most.")
+@_setting("--log-format", click.Choice(["text", "json"], False), "How log lines look.")
+@_setting("--log-level", click.Choice(["debug", "info", "warning", "error"], False), "What to log.")
+def serve(**options: Any) -> None:
+    """Run the service until SIGTERM or Ctrl-C."""
+    from advantaged.server import lifecycle  # The other commands start faster without it.
+
+    limits = Limits(**{field.name: options.pop(field.name) for field in fields(Limits)})
+    for name in ("unix_socket", "tls_cert", "tls_key", "tls_client_ca", "token_file"):
+        options[name] = Path(options[name]) if options[name] else None
+    options["host"] = options["host"].strip("[]")
+    try:
+        lifecycle.serve(
+            Settings(limits=limits, token=os.environ.get("ADVANTAGED_TOKEN"), **options)
+        )
+    except StartupError as error:
+        raise click.ClickException(str(error)) from None
