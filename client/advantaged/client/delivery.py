@@ -5,9 +5,10 @@ import time
 from collections import deque
 
 from advantaged.client.connection import Connection
+from advantaged.client.failures import HUNG_UP_AFTER_TLS
 from advantaged.client.link import Ending, Limits, Link
 from advantaged.client.waiting import Mailbox, Waits
-from advantaged.model import UnavailableError
+from advantaged.model import AuthenticationError, UnavailableError
 
 WINDOW_BYTES = 4 << 20
 """Senders wait while more than this is unacknowledged."""
@@ -15,6 +16,7 @@ WINDOW_BYTES = 4 << 20
 _MESSAGE_OVERHEAD_BYTES = 2048
 _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.02, 1.0
 _MIN_PATIENCE_SECONDS = 10.0
+_CONFIRM_SECONDS = 0.2  # Long enough for gRPC to have connected again.
 _MAX_WAIT_SECONDS = 3600.0
 _jitter = random.SystemRandom()  # Leaves the caller's seeded generator alone.
 
@@ -41,7 +43,7 @@ class Delivery:
         self._attempts = 0
         self._heard_at = self._advanced_at = 0.0
         self._moved_on = False
-        self._why = "no answer"
+        self._why, self._why_since = "no answer", 0.0
         self._needs_limits = False
 
     def limits(self) -> Waits[Limits]:
@@ -137,10 +139,13 @@ class Delivery:
         if isinstance(content, bytes):
             self._heard_at = now
             return content
-        self._link, self._why = None, content.why
+        if content.why != self._why:
+            self._why, self._why_since = content.why, content.at
+        self._link = None
         if self.unacknowledged or self._needs_limits:
             if content.final:
                 raise content.final
+            self._require_certificate_accepted(content)
             if not self._attempts:  # The time that the caller was away is not the server's.
                 self._advanced_at = min(now, self._advanced_at + now - content.at)
             self._heard_at = self._advanced_at
@@ -151,6 +156,12 @@ class Delivery:
             self._attempts += 1
             self._connect(_jitter.uniform(ceiling / 2, ceiling))
         return None
+
+    def _require_certificate_accepted(self, ending: Ending) -> None:
+        """One hang-up may be a server that stops. A lasting one on first contact is a refusal."""
+        lasting = ending.at - self._why_since > _CONFIRM_SECONDS
+        if ending.why == HUNG_UP_AFTER_TLS and lasting and self._connection.limits is None:
+            raise AuthenticationError(f"{self._connection.settings.target}: {ending.why}")
 
     def _seconds_to_wait(self) -> float:
         """How long until something must be done about silence, having done what is due."""

@@ -22,6 +22,21 @@ _TLS_REFUSAL = re.compile(
     r"CERTIFICATE|ALERT|WRONG_VERSION_NUMBER|not in peer certificate|Hostname Verification"
 )
 
+# A server that refuses a client's certificate, or its lack of TLS, just hangs up.
+_HUNG_UP = re.compile(r"last error: .*(Socket closed|Connection reset|Broken pipe)")
+_HANDSHAKE = re.compile(r"[Hh]andshake")
+HUNG_UP_AFTER_TLS = (
+    "the server hung up after the TLS handshake, as it does when it requires a client certificate "
+    "and gets none, or one from an authority that it does not trust; check tls_cert and tls_key"
+)
+
+
+def describe(error: grpc.RpcError, settings: Settings) -> str:
+    details = str(error.details())[:300]
+    if not _HUNG_UP.search(details) or _HANDSHAKE.search(details):
+        return details
+    return HUNG_UP_AFTER_TLS if settings.uses_tls else f"{details} (does the server expect TLS?)"
+
 
 def final_error(error: grpc.RpcError, settings: Settings) -> AdvantagedError | None:
     """The error to raise, or None if the call should be sent again."""

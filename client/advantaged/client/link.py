@@ -7,10 +7,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import grpc
 
-from advantaged.client.failures import final_error
+from advantaged.client.failures import describe, final_error
 from advantaged.client.waiting import Mailbox
 from advantaged.model import AdvantagedError
-from advantaged.wire.protocol import MAX_MESSAGE_BYTES_HEADER, MAX_REQUEST_STEPS_HEADER, SERVICE
+from advantaged.wire.protocol import (
+    MAX_MESSAGE_BYTES_HEADER,
+    MAX_REQUEST_STEPS_HEADER,
+    SERVICE,
+    SPLITS_HEADER,
+)
 
 if TYPE_CHECKING:
     from advantaged.client.connection import Connection
@@ -84,9 +89,14 @@ class Link:
         why, final = "the server ended the stream", None
         try:
             if not self._cancelled.wait(retry_delay or 0):
-                self._read(connection, method, wait_for_ready=retry_delay is not None)
+                # Until a TLS client has been let in once, it must see why attempts fail.
+                proven = connection.limits is not None or not connection.settings.uses_tls
+                self._read(connection, method, wait_for_ready=proven and retry_delay is not None)
         except grpc.RpcError as error:
-            why, final = str(error.details())[:300], final_error(error, connection.settings)
+            why, final = (
+                describe(error, connection.settings),
+                final_error(error, connection.settings),
+            )
             error.__traceback__ = None  # The error is the call, which this frame must not keep.
         except AdvantagedError as error:
             final = error
@@ -100,7 +110,7 @@ class Link:
         stub: Any = connection.channel().stream_stream(f"/{SERVICE}/{method}")
         self._call = call = stub(
             iter(self._outbox.get, None),
-            metadata=connection.credentials.metadata(),
+            metadata=(*connection.credentials.metadata(), (SPLITS_HEADER, "1")),
             wait_for_ready=wait_for_ready,
         )
         if self._cancelled.is_set():

@@ -6,6 +6,9 @@ SERVICE = "advantaged.v1.AdvantageService"
 MAX_MESSAGE_BYTES_HEADER = "advantaged-max-message-bytes"
 MAX_REQUEST_STEPS_HEADER = "advantaged-max-request-steps"
 
+# A request header from clients that split their batches. Their calls need no turn to be read.
+SPLITS_HEADER = "advantaged-splits"
+
 # The trailer of a call that the server itself refused. INTERNAL without it is a transport fault.
 REASON_TRAILER = "advantaged-reason"
 

@@ -42,7 +42,6 @@ def _setting(flag: str, kind: Any, help_text: str) -> Decorator:
 @_setting("--max-streams", click.IntRange(1, 1_000_000), "The most open calls per worker.")
 @_setting("--max-stream-buffer-bytes", click.IntRange(1, 1 << 50), "The most one stream holds.")
 @_setting("--max-buffer-bytes", click.IntRange(1, 1 << 50), "The most all calls of a worker hold.")
-@_setting("--stall-seconds", Seconds(), "End a call that leaves a response unread this long.")
 @_setting("--max-connection-age-seconds", Seconds(), "How often clients reconnect and read DNS.")
 @_setting("--grace-seconds", Seconds(), "The time from SIGTERM to exit, at most.")
 @_setting("--log-format", click.Choice(["text", "json"], False), "How log lines look.")

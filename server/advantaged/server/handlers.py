@@ -8,35 +8,32 @@ from importlib.metadata import version
 from typing import Any, TypeAlias
 
 import grpc
+from grpc import StatusCode
 
 from advantaged.model import InvalidRolloutError, NonFiniteError, TooLargeError
 from advantaged.server import metrics
-from advantaged.server.admission import WINDOW_BYTES, Admission, Call, Refusal
+from advantaged.server.admission import WINDOW_BYTES, Admission, Call, Refusal, leaving
 from advantaged.server.logs import log
 from advantaged.server.metrics import MethodMetrics, record_refusal
-from advantaged.server.sessions import Answer, Batches, Chunks, OneBatch, Session
+from advantaged.server.sessions import Answer, Batches, Chunks, OneBatch
 from advantaged.server.settings import MIB, Limits
 from advantaged.v1 import advantage_pb2 as pb
-from advantaged.wire.protocol import (
-    MAX_MESSAGE_BYTES_HEADER,
-    MAX_REQUEST_STEPS_HEADER,
-    REASON_TRAILER,
-    SERVICE,
-)
+from advantaged.wire import protocol
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
+Session: TypeAlias = Batches | Chunks
 
 _INLINE_BYTES = 3 * MIB // 2  # Up to here, the work is shorter than others would notice.
 _HUGE_BYTES = 8 * MIB
-_REASONS = {
-    InvalidRolloutError: "invalid",
-    NonFiniteError: "non_finite",
-    TooLargeError: "too_large",
-}
-_SESSIONS: dict[str, type[Batches | Chunks]] = {
+_SESSIONS: dict[str, type[Session]] = {
     "Compute": OneBatch,
     "ComputeStream": Batches,
     "ContinueRollout": Chunks,
+}
+_REFUSALS = {
+    InvalidRolloutError: ("invalid", StatusCode.INVALID_ARGUMENT),
+    NonFiniteError: ("non_finite", StatusCode.INVALID_ARGUMENT),
+    TooLargeError: ("too_large", StatusCode.RESOURCE_EXHAUSTED),
 }
 
 
@@ -51,38 +48,41 @@ class Handlers:
         self._huge = ThreadPoolExecutor(1, "huge")
         self._info = pb.GetInfoResponse(version=version("advantaged"), **asdict(limits))
         self._headers = (
-            (MAX_MESSAGE_BYTES_HEADER, str(limits.max_message_bytes)),
-            (MAX_REQUEST_STEPS_HEADER, str(limits.max_request_steps)),
+            (protocol.MAX_MESSAGE_BYTES_HEADER, str(limits.max_message_bytes)),
+            (protocol.MAX_REQUEST_STEPS_HEADER, str(limits.max_request_steps)),
         )
 
     def generic_handler(self) -> grpc.GenericRpcHandler:
         # Compute is served as a stream of one message, which is the same on the wire. That way it
         # passes admission before gRPC reads its request.
         handlers = {method: self._handler(method, kind) for method, kind in _SESSIONS.items()}
-        handlers["GetInfo"] = grpc.unary_unary_rpc_method_handler(self._get_info)
-        return grpc.method_handlers_generic_handler(SERVICE, handlers)
+        handlers["GetInfo"] = grpc.stream_unary_rpc_method_handler(self._get_info)
+        return grpc.method_handlers_generic_handler(protocol.SERVICE, handlers)
 
-    async def _get_info(self, _: bytes, context: Context) -> bytes:
+    async def _get_info(self, _: object, context: Context) -> bytes:
         self._metrics["GetInfo"].started.inc()
-        self._metrics["GetInfo"].handled(grpc.StatusCode.OK).inc()
+        self._metrics["GetInfo"].handled(StatusCode.OK).inc()
         return self._info.SerializeToString()
 
-    def _handler(self, method: str, kind: type[Batches | Chunks]) -> Any:
+    def _handler(self, method: str, kind: type[Session]) -> Any:
         series = self._metrics[method]
 
         async def handle(_: object, context: Context) -> None:
             series.started.inc()
-            call, code = Call(), grpc.StatusCode.CANCELLED
+            splits = any(
+                key == protocol.SPLITS_HEADER for key, _ in context.invocation_metadata() or ()
+            )
+            call, code = Call(context.peer(), may_send_large=not splits), StatusCode.CANCELLED
             try:
                 refusal = await self._run(call, kind(self._limits), context, series)
-                code = refusal.code if refusal else grpc.StatusCode.OK
+                code = refusal.code if refusal else StatusCode.OK
             finally:
                 self._admission.leave(call)
                 series.handled(code).inc()
             if refusal:
                 if refusal.reason:
-                    record_refusal(refusal.reason, context.peer(), str(refusal))
-                    context.set_trailing_metadata(((REASON_TRAILER, refusal.reason),))
+                    record_refusal(refusal.reason, call.peer, str(refusal))
+                    context.set_trailing_metadata(((protocol.REASON_TRAILER, refusal.reason),))
                 context.set_code(code)
                 context.set_details(str(refusal))
 
@@ -94,54 +94,67 @@ class Handlers:
         """Serve a call to its end, and say why it ended if not by the client's choice."""
         try:
             self._admission.enter(call)
+            if isinstance(session, OneBatch):
+                if await self._serve_message(call, session, context, series):
+                    return None
+                return Refusal(StatusCode.INVALID_ARGUMENT, "no request arrived whole", "invalid")
             await context.send_initial_metadata(self._headers)
             while await self._serve_message(call, session, context, series):
-                if isinstance(session, OneBatch):
-                    return None
+                pass
         except Refusal as refusal:
             return refusal.with_traceback(None)
         except asyncio.CancelledError:
-            if call.interruption is None:
-                raise
-            return call.interruption
+            if self._admission.draining and call.reading:
+                return leaving()
+            raise
         except grpc.aio.BaseError:
-            return Refusal(grpc.StatusCode.CANCELLED, "the client has gone")
+            return Refusal(StatusCode.CANCELLED, "the client has gone")
         except Exception:
-            log.exception("failed on a message from %s", context.peer())
-            return Refusal(grpc.StatusCode.INTERNAL, "see the server's log", "internal")
-        if isinstance(session, OneBatch):
-            return Refusal(grpc.StatusCode.INVALID_ARGUMENT, "no request arrived whole", "invalid")
+            log.exception("failed on a message from %s", call.peer)
+            return Refusal(StatusCode.INTERNAL, "see the server's log", "internal")
         if isinstance(session, Chunks) and session.unanswered:
             why = f"closed with {session.unanswered} chunks unanswered; send a flush first"
-            return Refusal(grpc.StatusCode.FAILED_PRECONDITION, why)
+            return Refusal(StatusCode.FAILED_PRECONDITION, why)
         return None
+
+    async def _read(self, call: Call, context: Context) -> object:
+        if self._admission.draining:
+            raise leaving()
+        call.reading = True
+        if call.may_send_large:
+            async with self._admission.turn_to_read():
+                message = await context.read()
+        else:
+            message = await context.read()
+        call.reading = False
+        return message
 
     async def _serve_message(
         self, call: Call, session: Session, context: Context, series: MethodMetrics
     ) -> bool:
         """Answer the next message. False if there is none."""
-        self._admission.require_serving()
-        call.reading = True
-        message = await context.read()
-        call.reading = False
+        message = await self._read(call, context)
         if not isinstance(message, bytes):
             return False
         read_at = time.monotonic()
         self._admission.admit(call, len(message))
-        if call.held_bytes <= _INLINE_BYTES:
+        work_bytes = session.held_bytes + len(message)
+        if work_bytes <= _INLINE_BYTES:
             answer = _timed(session, message, read_at, series)
         else:
-            thread = self._large if call.held_bytes <= _HUGE_BYTES else self._huge
-            work = thread.submit(_timed, session, message, read_at, series)
-            answer = await asyncio.wrap_future(work)
+            thread = self._large if work_bytes <= _HUGE_BYTES else self._huge
+            answer = await asyncio.wrap_future(
+                thread.submit(_timed, session, message, read_at, series)
+            )
         del message
 
-        # Until the responses are taken, gRPC has a copy of them, and the client can send ahead.
-        responses = sum(map(len, answer.responses))
-        self._admission.hold(call, session.held_bytes + 2 * responses + WINDOW_BYTES)
+        # Until the responses are taken, gRPC has copies of them, and the client can send ahead.
+        waiting_bytes = 3 * sum(map(len, answer.responses)) + WINDOW_BYTES
+        self._admission.hold(call, session.held_bytes + waiting_bytes)
         metrics.steps.inc(answer.steps)
         if error := answer.refusal:
-            record_refusal(_REASONS[type(error)], context.peer(), str(error))
+            reason, code = _REFUSALS[type(error)]
+            record_refusal(reason, call.peer, str(error))
         for response in answer.responses:
             call.writing_since = time.monotonic()
             await context.write(response)
@@ -149,12 +162,6 @@ class Handlers:
         self._admission.hold(call, session.held_bytes)
         series.request.observe(time.monotonic() - read_at)
         if error and not session.survives_refusals:
-            too_large = isinstance(error, TooLargeError)
-            code = (
-                grpc.StatusCode.RESOURCE_EXHAUSTED
-                if too_large
-                else grpc.StatusCode.INVALID_ARGUMENT
-            )
             raise Refusal(code, str(error))
         return True
 

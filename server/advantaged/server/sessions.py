@@ -1,6 +1,6 @@
 """What each RPC does with a message: decode, check, estimate, encode. Bytes in, bytes out."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from advantaged.engine.batches import estimate
 from advantaged.engine.continuation import Continuation, Position, Released
@@ -23,17 +23,6 @@ class Answer(NamedTuple):
     responses: list[bytes]
     steps: int = 0
     refusal: InvalidRolloutError | None = None
-
-
-class Session(Protocol):
-    """The state of one call."""
-
-    survives_refusals: bool
-
-    @property
-    def held_bytes(self) -> int: ...
-
-    def answer(self, message: bytes) -> Answer: ...
 
 
 def _style(compact: bool, rollout: pb.Rollout) -> Style:

@@ -18,7 +18,7 @@ class Limits:
     max_request_steps: int = 1 << 23
     max_streams: int = 4096
     max_stream_buffer_bytes: int = 64 * MIB
-    max_buffer_bytes: int = 512 * MIB
+    max_buffer_bytes: int = 384 * MIB
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,6 @@ class Settings:
     metrics_port: int = 9464
     workers: int = 1
     limits: Limits = field(default_factory=Limits)
-    stall_seconds: float = 30.0
     max_connection_age_seconds: float = 30.0
     grace_seconds: float = 4.0
     log_format: str = "text"

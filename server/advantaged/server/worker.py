@@ -1,7 +1,9 @@
 """One event loop that serves gRPC, from binding its address to draining."""
 
 import asyncio
+import os
 import signal
+import threading
 from collections.abc import Callable
 
 import grpc
@@ -19,7 +21,8 @@ from advantaged.wire.protocol import KEEPALIVE_MS, SERVICE
 
 _HOUSEKEEPING_SECONDS = 0.5
 _NOTICE_SHARE = 1 / 16  # Of the grace period: health says NOT_SERVING while calls still succeed.
-_DRAIN_SHARE = 11 / 16  # Calls may finish. What is left over is for exiting.
+_DRAIN_SHARE = 11 / 16  # Then calls may finish.
+_EXIT_SHARE = 14 / 16  # By now the process is gone, whatever is still being computed.
 
 
 def run_worker(
@@ -72,7 +75,7 @@ async def _serve(
     if parent_fd is not None:
         loop.add_reader(parent_fd, stop.set)
 
-    admission = Admission(settings)
+    admission = Admission(settings.limits)
     server = grpc.aio.server(
         handlers=[Handlers(settings.limits, admission).generic_handler()],
         interceptors=security.interceptors(),
@@ -96,6 +99,7 @@ async def _serve(
     if parent_fd is not None:
         loop.remove_reader(parent_fd)
     on_stopping()
+    _exit_within(settings.grace_seconds * _EXIT_SHARE)
     await status.enter_graceful_shutdown()
     await asyncio.sleep(settings.grace_seconds * _NOTICE_SHARE)
     stopping = asyncio.create_task(server.stop(settings.grace_seconds * _DRAIN_SHARE))
@@ -105,8 +109,14 @@ async def _serve(
     housekeeping.cancel()
 
 
+def _exit_within(seconds: float) -> None:
+    timer = threading.Timer(seconds, os._exit, [0])
+    timer.daemon = True
+    timer.start()
+
+
 async def _keep_house(admission: Admission) -> None:
     while True:
         await asyncio.sleep(_HOUSEKEEPING_SECONDS)
         metrics.heartbeat.set_to_current_time()
-        admission.end_stalled()
+        admission.evict_stalled()
