@@ -1,0 +1,130 @@
+"""Mutated and malformed messages get a refusal or a finite answer, and nothing else."""
+
+import random
+from collections import Counter
+
+import grpc
+import numpy as np
+
+from advantaged.model.checks import check
+from advantaged.v1 import advantage_pb2 as pb
+from advantaged.wire.frames import parse
+from advantaged.wire.requests import batch_request
+from advantaged.wire.tensors import TensorReader
+from tests.support import raw
+from tests.support.problems import BATCH_SHAPES, KINDS, STREAMING, random_estimator, random_rollout
+from tests.support.servers import Server
+
+INTEGERS = (0, 1, 2, 3, 7, 8, 9, 255, 65536, 2**22, 2**31 - 1)
+FLOATS = (0.0, -0.0, 1.0, -1.0, 0.5, 1e-320, 3e38, 1e308, np.inf, -np.inf, np.nan)
+
+
+def problem(seed, kinds):
+    rng = np.random.default_rng(seed)
+    batch = BATCH_SHAPES[seed % len(BATCH_SHAPES)]
+    estimator = random_estimator(rng, kinds[rng.integers(len(kinds))], (5, *batch), 0)
+    mode = str(rng.choice(["same_step", "next_step"]))
+    return random_rollout(rng, estimator, 5, batch, 0, mode), estimator
+
+
+def mutate_field(rng, message):
+    """Change one field somewhere inside, so that the message still parses."""
+    present = [field for field, _ in message.ListFields()]
+    field = rng.choice(
+        present if present and rng.random() < 0.7 else [*message.DESCRIPTOR.fields, None]
+    )
+    if field is None or rng.random() < 0.1:
+        return field and message.ClearField(field.name)
+    value = getattr(message, field.name)
+    choices = {
+        field.TYPE_DOUBLE: FLOATS,
+        field.TYPE_BOOL: (False, True),
+        field.TYPE_STRING: ("", "a", "\n" * 300),
+        field.TYPE_BYTES: (b"", rng.randbytes(len(value) if field.type == field.TYPE_BYTES else 0)),
+    }.get(field.type, INTEGERS)
+    if field.message_type:
+        value.SetInParent()
+        return mutate_field(rng, value)
+    if field.is_repeated:
+        at = rng.randint(0, len(value))
+        value[:] = [*value[:at], rng.choice(choices), *value[at + rng.randint(0, 1) :]]
+        return None
+    return setattr(message, field.name, rng.choice(choices))
+
+
+def mutated(rng, kind, data):
+    if rng.random() < 0.6:
+        message = kind.FromString(data)
+        for _ in range(rng.randint(1, 3)):
+            mutate_field(rng, message)
+        return message.SerializeToString()
+    for _ in range(rng.randint(1, 3)):
+        at = rng.randint(0, len(data))
+        data = (
+            data[:at]
+            + rng.randbytes(rng.choice([0, 1, 1, 4]))
+            + data[at + rng.choice([0, 1, 1, 4, 999]) :]
+        )
+    return data
+
+
+def assert_finite(results, payload):
+    for result in results:
+        for name in ("advantages", "returns"):
+            if result.HasField(name):
+                assert np.isfinite(TensorReader(payload).read(name, getattr(result, name))).all()
+
+
+def fuzz_batches(rng, channel, count, outcomes):
+    seeds = []
+    for rollout, estimator in (problem(seed, KINDS) for seed in range(100)):
+        seeds.append(raw.request(rollout, estimator, pb.ComputeStreamRequest).SerializeToString())
+        seeds += [batch_request(check(rollout, estimator, packed=p)[0]) for p in (False, True)]
+    messages = (mutated(rng, pb.ComputeStreamRequest, rng.choice(seeds)) for _ in range(count))
+    for data in channel.stream_stream("/advantaged.v1.AdvantageService/ComputeStream")(messages):
+        response, payload = parse(pb.ComputeStreamResponse, data)
+        assert_finite([response.result], payload)
+        assert len(response.error.problem) < 500
+        outcomes[pb.Reason.Name(response.error.reason) if response.error.reason else "OK"] += 1
+
+
+def fuzz_chunks(rng, channel, count, outcomes):
+    conversations = []
+    for rollout, estimator in (problem(seed, STREAMING) for seed in range(100)):
+        request = raw.request(rollout, estimator)
+        start = {"estimator": request.estimator, "batch_shape": rollout.rewards.shape[1:]}
+        parts = ({"start": start}, {"chunk": request.rollout}, {"flush": {}})
+        conversations.append([pb.ContinueRolloutRequest(**p).SerializeToString() for p in parts])
+    call = channel.stream_stream("/advantaged.v1.AdvantageService/ContinueRollout")
+    for _ in range(count):
+        messages, at = [*rng.choice(conversations)], rng.randrange(3)
+        messages[at] = mutated(rng, pb.ContinueRolloutRequest, messages[at])
+        try:
+            for data in call(iter(messages)):
+                response, payload = parse(pb.ContinueRolloutResponse, data)
+                assert_finite(response.results, payload)
+            outcomes["OK"] += 1
+        except grpc.RpcError as error:
+            assert error.code().name in (
+                "INVALID_ARGUMENT",
+                "RESOURCE_EXHAUSTED",
+                "FAILED_PRECONDITION",
+            )
+            outcomes[error.code().name] += 1
+
+
+def test_no_message_crashes_the_server_or_makes_it_allocate_much(request):
+    count = 100_000 if request.config.getoption("--full") else 10_000
+    rng, outcomes = random.Random(0), Counter()
+    with Server() as server, server.channel() as channel:
+        before = server.peak_mib()
+        try:
+            fuzz_batches(rng, channel, count * 8 // 10, outcomes)
+            fuzz_chunks(rng, channel, count * 2 // 10, outcomes)
+        finally:
+            assert "Traceback" not in server.log(), server.log()[-3000:]
+        print(f"\n{dict(outcomes)}; peak memory grew {server.peak_mib() - before:.0f} MiB")
+        assert outcomes.total() == count
+        assert min(outcomes["OK"], outcomes["REASON_INVALID"]) > count / 10
+        assert server.metric("advantaged_errors_total", reason="internal") == 0
+        assert server.peak_mib() - before < 50
