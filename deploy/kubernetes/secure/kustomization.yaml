@@ -1,0 +1,5 @@
+# TLS and bearer tokens, from the Secrets advantaged-tls and advantaged-tokens.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+patches:
+  - path: deployment.yaml
