@@ -97,10 +97,7 @@ def test_scalars(client, scalar):
     assert_identical(compute(scalar), compute(float))
 
 
-def test_responses_with_groups(api, form, request):
-    if form is FORMS["list of torch steps"]:
-        reason = "a list of ids skips the conversion of tensors"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=RuntimeError, strict=True))
+def test_responses_with_groups(api, form):
     mask = flags(0, 0.7, N, T)
     fields = {"mask": mask, "scores": numbers(1, N), "token_rewards": numbers(2, N, T) * mask}
     fields |= {"values": numbers(3, N, T), "groups": GROUPS}

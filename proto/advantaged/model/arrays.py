@@ -29,11 +29,12 @@ def as_numbers(field: str, value: ArrayLike) -> Array:
         elif array.dtype.kind == "V" and np.can_cast(array.dtype, FLOAT32):  # JAX's bfloat16
             array = array.astype(FLOAT32)
     except (TypeError, ValueError, OverflowError, RuntimeError) as error:
-        raise InvalidRolloutError(
-            field,
-            f"is not a rectangular array of numbers ({str(error)[:160]}); for trajectories of "
-            "different lengths, pad them and pass a mask, or use compute_episodes",
-        ) from None
+        problem = f"is not a rectangular array of numbers ({str(error)[:160]})"
+        if isinstance(error, ValueError):
+            problem += (
+                "; pad trajectories of different lengths and mask them, or use compute_episodes"
+            )
+        raise InvalidRolloutError(field, problem) from None
     if array.dtype.kind not in "fbiu":
         raise InvalidRolloutError(field, f"has dtype {array.dtype.name}; pass real numbers")
     return array
@@ -80,12 +81,11 @@ def as_flags(field: str, value: ArrayLike) -> Array:
 def as_ids(field: str, value: ArrayLike) -> Array:
     """Group ids, as int64 or as an object array of integers and strings."""
     # A list goes through objects, since NumPy would make 1 and "1" one string.
-    array = np.array(value, object) if isinstance(value, list | tuple) else _to_numpy(value)
+    array = np.array(_plain(value), object) if isinstance(value, list | tuple) else _to_numpy(value)
     if array.dtype.kind in "biu":
         return array.astype(np.int64, copy=False)
     ids = np.empty(array.size, object)
-    for i, item in enumerate(array.ravel().tolist()):
-        item = item.tolist() if hasattr(item, "tolist") else item
+    for i, item in enumerate(_plain(array.ravel().tolist())):
         if isinstance(item, float) and item.is_integer() and abs(item) < 2**53:
             item = int(item)
         if not isinstance(item, int | str | bytes):
@@ -93,6 +93,13 @@ def as_ids(field: str, value: ArrayLike) -> Array:
             raise InvalidRolloutError(field, problem, map(int, np.unravel_index(i, array.shape)))
         ids[i] = item
     return ids.reshape(array.shape)
+
+
+def _plain(value: ArrayLike) -> Any:
+    """Nested lists, with Python's own numbers in place of arrays and tensors."""
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def id_codes(ids: Array) -> Array:

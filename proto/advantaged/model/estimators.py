@@ -58,7 +58,7 @@ def _largest(fraction: ArrayLike) -> float:
     return fraction if type(fraction) is float else float(fraction.max(initial=0))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Estimator:
     """The base of all settings.
 
@@ -75,6 +75,14 @@ class Estimator:
         for name, value in self.settings.items():
             if value is not None or name not in _OPTIONAL:
                 object.__setattr__(self, name, _CHECKS[name](name, value))
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and all(
+            np.array_equal(value, getattr(other, name)) for name, value in self.settings.items()
+        )
+
+    def __hash__(self) -> int:
+        return hash((type(self), *(v for k, v in self.settings.items() if k not in self.arrays)))
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -107,7 +115,7 @@ class Estimator:
         return math.ceil(math.log(resolution) / math.log(decay)) if decay else 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class GAE(Estimator):
     """A_t = δ_t + γλ A_{t+1} (Schulman et al., 2015).
 
@@ -124,7 +132,7 @@ class GAE(Estimator):
         return _largest(self.gamma) * max(_largest(self.lam), value_lam)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TD(Estimator):
     """A_t = δ_t. `returns` is A + V."""
 
@@ -135,7 +143,7 @@ class TD(Estimator):
         return 0.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class NStep(Estimator):
     """A_t = Σ_{l<n} γ^l δ_{t+l}. `returns` is the n-step return. `n` is required."""
 
@@ -150,7 +158,7 @@ class NStep(Estimator):
         return self.n
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MonteCarlo(Estimator):
     """A_t = G_t − V_t, or G_t without values. `returns` is G_t, the discounted reward to go."""
 
@@ -162,7 +170,7 @@ class MonteCarlo(Estimator):
         return _largest(self.gamma)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TotalReward(Estimator):
     """The episode's undiscounted return from its first step in the rollout, at each step."""
 
@@ -170,7 +178,7 @@ class TotalReward(Estimator):
     streams = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class VTrace(Estimator):
     """A_t = ρ^pg_t (δ_t + γλ D_{t+1}), D_t = ρ_t δ_t + γλ c_t D_{t+1} (Espeholt et al., 2018).
 
@@ -190,7 +198,7 @@ class VTrace(Estimator):
         return trace and trace * self.c_clip
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class GRPO(Estimator):
     """A = (S − group mean) / (group std + 1e-6), S the trajectory's reward sum.
 
@@ -204,7 +212,7 @@ class GRPO(Estimator):
     group_size: int | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RLOO(Estimator):
     """A = S − the mean of the group's other scores. `returns` is S, the reward sum."""
 

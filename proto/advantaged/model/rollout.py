@@ -92,7 +92,11 @@ class Rollout:
         time_axis: int = 0,
         **fields: Any,
     ) -> Self:
-        """From TorchRL's or Tianshou's V(s') per step, which supplies both bootstraps."""
+        """From TorchRL's or Tianshou's V(s') per step, which supplies both bootstraps.
+
+        It becomes `final_values` and `last_values`, and errors name those. Within an episode V(s')
+        is the next step's `values`, so a flattened batch needs `truncated` at its seams.
+        """
         rewards = as_numbers("rewards", rewards)
         layout = Layout.of(rewards.shape, time_axis)
         after = layout.checked("next_values", as_numbers("next_values", next_values))
