@@ -6,6 +6,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -42,6 +43,17 @@ def test_threads_share_a_client(client):
         results = pool.map(lambda rollout: client.compute(rollout, GAE()), rollouts)
         for rollout, result in zip(rollouts, results, strict=True):
             assert_same(result, engine.compute(rollout, GAE()))
+
+
+def test_hundreds_of_tasks_share_a_client_without_a_thread_each(server):
+    async def run():
+        async with AsyncClient(server.address) as client:
+            results = await asyncio.gather(*(client.compute(ROLLOUT, GAE()) for _ in range(500)))
+            assert threading.active_count() < 50
+            return results
+
+    for result in asyncio.run(run()):
+        assert_same(result, EXPECTED)
 
 
 def test_a_client_pickles_as_its_settings(client):

@@ -78,7 +78,7 @@ def test_a_client_is_refused_clearly_and_does_not_keep_trying(guarded, pems, fau
         with pytest.raises(AuthenticationError, match=message) as caught:
             client.compute(ROLLOUT, GAE())
         with pytest.raises(AuthenticationError), client.stream(GAE(), batch_shape=(2,)) as stream:
-            stream.push(ROLLOUT)
+            stream.push(plain_rollout(500_000, 2))
     refused = guarded.metric("advantaged_errors_total", reason="unauthenticated") - before
     assert refused == (2 if "token" in fault else 0)
     shown = f"{caught.value!r} {client!r} {vars(client)} {guarded.log()}"

@@ -74,4 +74,8 @@ def test_what_cannot_be_split_is_refused_with_the_limit(cramped):
     refusal = pytest.raises(TooLargeError, match=r"chunk 0: .* 16384")
     with refusal, cramped.stream(GAE(), batch_shape=(50,)) as stream:
         stream.push(plain_rollout(100, 50))
+    with Client(cramped._settings.target) as unaware:
+        refusal = pytest.raises(TooLargeError, match="16384")
+        with refusal, unaware.stream(GAE(), batch_shape=(50,)) as stream:
+            stream.push(plain_rollout(20_000, 50))
     assert cramped.compute(plain_rollout(1500, 2), GAE()).moments.count == 3000

@@ -110,11 +110,9 @@ class Delivery:
         if self._link and self._link.is_stale():
             self.close()
         if self._link is None and self.opening is None:
-            self._link = self._connection.take_idle()
+            self._link = self._connection.take_idle(self._mailbox)
         if self._link is None:
             self._connect(None)
-        else:
-            self._link.mailbox = self._mailbox
 
     def _connect(self, retry_delay: float | None) -> None:
         self._connection.require_usable()

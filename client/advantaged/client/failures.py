@@ -31,15 +31,23 @@ HUNG_UP_AFTER_TLS = (
 )
 
 
-def describe(error: grpc.RpcError, settings: Settings) -> str:
+def explain(error: BaseException | None, settings: Settings) -> tuple[str, AdvantagedError | None]:
+    """Why a stream ended, and the error to raise if trying again cannot help."""
+    if isinstance(error, grpc.aio.AioRpcError):
+        return _describe(error, settings), _final_error(error, settings)
+    if error is None or isinstance(error, OSError):
+        return str(error or "the stream was ended"), None
+    return "", error if isinstance(error, AdvantagedError) else AdvantagedError(repr(error))
+
+
+def _describe(error: grpc.aio.AioRpcError, settings: Settings) -> str:
     details = str(error.details())[:300]
     if not _HUNG_UP.search(details) or _HANDSHAKE.search(details):
         return details
     return HUNG_UP_AFTER_TLS if settings.uses_tls else f"{details} (does the server expect TLS?)"
 
 
-def final_error(error: grpc.RpcError, settings: Settings) -> AdvantagedError | None:
-    """The error to raise, or None if the call should be sent again."""
+def _final_error(error: grpc.aio.AioRpcError, settings: Settings) -> AdvantagedError | None:
     code, details = error.code(), str(error.details())[:300]
     if code in (_Code.UNAUTHENTICATED, _Code.PERMISSION_DENIED):
         return AuthenticationError(f"{settings.target} refused the call: {details}")
@@ -49,7 +57,7 @@ def final_error(error: grpc.RpcError, settings: Settings) -> AdvantagedError | N
         return TooLargeError(
             "message", f"is over the server's limit (max_message_bytes): {details}"
         )
-    ours = any(item.key == REASON_TRAILER for item in error.trailing_metadata() or ())
+    ours = REASON_TRAILER in (error.trailing_metadata() or ())
     if code in _PASSING or (code == _Code.INTERNAL and not ours):
         return None
     return AdvantagedError(f"{settings.target} answered {code.name}: {details}")

@@ -1,28 +1,23 @@
-"""One open gRPC stream, with a thread that reads it into a mailbox."""
+"""One open gRPC stream, read into a mailbox."""
 
-import threading
+import asyncio
 import time
-from queue import SimpleQueue
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import grpc
 
-from advantaged.client.failures import describe, final_error
+from advantaged.client.failures import explain
+from advantaged.client.network import network_loop
 from advantaged.client.waiting import Mailbox
-from advantaged.model import AdvantagedError
-from advantaged.wire.protocol import (
-    MAX_MESSAGE_BYTES_HEADER,
-    MAX_REQUEST_STEPS_HEADER,
-    SERVICE,
-    SPLITS_HEADER,
-)
+from advantaged.model import AdvantagedError, TooLargeError
+from advantaged.wire import protocol
 
 if TYPE_CHECKING:
     from advantaged.client.connection import Connection
 
 # A stream stays with its replica, so each is replaced now and then to let the balancer choose.
 _LIFETIME_SECONDS = {"ComputeStream": 5.0, "ContinueRollout": 30.0}
-_FINISH_SECONDS = 0.1
 
 
 class Limits(NamedTuple):
@@ -50,7 +45,8 @@ class Ending(NamedTuple):
 class Link:
     """Posts (self, event) to `mailbox`: None once open, each response, and at last an Ending.
 
-    A link with `retry_delay` waits that long, and then until some server can be reached.
+    A link with `retry_delay` waits that long, and then until some server can be reached. The
+    public methods are for the caller's thread; the rest runs on the network thread.
     """
 
     def __init__(
@@ -61,67 +57,91 @@ class Link:
         retry_delay: float | None = None,
     ) -> None:
         self.mailbox = mailbox
-        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
-        self.send = self._outbox.put
-        self._cancelled = threading.Event()
-        self._call: Any = None
+        self._connection = connection
+        self._method = method
+        self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
         self._stale_at = float("inf")
-        self._thread = threading.Thread(
-            target=self._run, args=(connection, method, retry_delay), name="advantaged", daemon=True
-        )
-        self._thread.start()
+        self._task: asyncio.Task[None] | None = None
+        self._expiry: asyncio.TimerHandle | None = None
+        self._refusal: TooLargeError | None = None
+        self._loop = network_loop()
+        self._loop.call_soon_threadsafe(self._start, retry_delay)
 
     def is_stale(self) -> bool:
         return time.monotonic() > self._stale_at
 
-    def finish(self, wait: bool = False) -> None:
+    def send(self, message: bytes) -> None:
+        self._loop.call_soon_threadsafe(self._outbox.put_nowait, message)
+
+    def finish(self) -> None:
         """Say that nothing more will be sent."""
-        self.send(None)
-        if wait and self._thread is not threading.current_thread():
-            self._thread.join(_FINISH_SECONDS)
+        self._loop.call_soon_threadsafe(self._outbox.put_nowait, None)
 
     def cancel(self) -> None:
-        self._cancelled.set()
-        if self._call is not None:
-            self._call.cancel()
+        self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
 
-    def _run(self, connection: "Connection", method: str, retry_delay: float | None) -> None:
-        why, final = "the server ended the stream", None
-        try:
-            if not self._cancelled.wait(retry_delay or 0):
-                # Until a TLS client has been let in once, it must see why attempts fail.
-                proven = connection.limits is not None or not connection.settings.uses_tls
-                self._read(connection, method, wait_for_ready=proven and retry_delay is not None)
-        except grpc.RpcError as error:
-            why, final = (
-                describe(error, connection.settings),
-                final_error(error, connection.settings),
-            )
-            error.__traceback__ = None  # The error is the call, which this frame must not keep.
-        except AdvantagedError as error:
-            final = error
-        except (OSError, ValueError) as error:  # DNS failed, or the channel has just been closed.
-            why = str(error)
-        self._stale_at, self._call = 0.0, None
-        self.finish()
+    def _start(self, retry_delay: float | None) -> None:
+        self._task = self._loop.create_task(self._run(retry_delay))
+        self._task.add_done_callback(self._end)
+        self._connection.tasks.add(self._task)
+
+    def _end(self, task: "asyncio.Task[None]") -> None:
+        self._connection.tasks.discard(task)
+        self._stale_at = 0.0
+        self._task = None
+        if self._expiry:
+            self._expiry.cancel()
+        error = self._refusal if task.cancelled() else task.exception()
+        why, final = explain(error, self._connection.settings)
         self.mailbox.put((self, Ending(why, time.monotonic(), final)))
 
-    def _read(self, connection: "Connection", method: str, wait_for_ready: bool) -> None:
-        stub: Any = connection.channel().stream_stream(f"/{SERVICE}/{method}")
-        self._call = call = stub(
-            iter(self._outbox.get, None),
-            metadata=(*connection.credentials.metadata(), (SPLITS_HEADER, "1")),
-            wait_for_ready=wait_for_ready,
+    async def _run(self, retry_delay: float | None) -> None:
+        connection = self._connection
+        if retry_delay:
+            await asyncio.sleep(retry_delay)
+        channel = await connection.channel()
+        # Until a TLS client has been let in once, it must see why attempts fail.
+        proven = connection.limits is not None or not connection.settings.uses_tls
+        call: Any = channel.stream_stream(f"/{protocol.SERVICE}/{self._method}")(
+            metadata=(*connection.credentials.metadata(), (protocol.SPLITS_HEADER, "1")),
+            wait_for_ready=proven and retry_delay is not None,
         )
-        if self._cancelled.is_set():
+        # A write that fails hides the call's status. So when in doubt, wait until it is accepted.
+        writing = None
+        if connection.limits and retry_delay is None:
+            writing = asyncio.create_task(self._write(call))
+        try:
+            if self._accept(await call.initial_metadata()):
+                writing = writing or asyncio.create_task(self._write(call))
+            while (response := await call.read()) is not grpc.aio.EOF:
+                self.mailbox.put((self, response))
+                del response
+        finally:
+            if writing:
+                writing.cancel()
             call.cancel()
-        headers = dict(call.initial_metadata() or ())
-        if MAX_MESSAGE_BYTES_HEADER in headers:
-            connection.limits = Limits(
-                int(headers[MAX_MESSAGE_BYTES_HEADER]), int(headers[MAX_REQUEST_STEPS_HEADER])
+
+    def _accept(self, headers: Any) -> bool:
+        if accepted := protocol.MAX_MESSAGE_BYTES_HEADER in headers:
+            self._connection.limits = Limits(
+                int(headers[protocol.MAX_MESSAGE_BYTES_HEADER]),
+                int(headers[protocol.MAX_REQUEST_STEPS_HEADER]),
             )
-            self._stale_at = time.monotonic() + _LIFETIME_SECONDS[method]
+            lifetime = _LIFETIME_SECONDS[self._method]
+            self._stale_at = time.monotonic() + lifetime
+            self._expiry = self._loop.call_later(lifetime, self._connection.finish_if_idle, self)
             self.mailbox.put((self, None))
-        for response in call:
-            self.mailbox.put((self, response))
-            del response
+        return accepted
+
+    async def _write(self, call: Any) -> None:
+        # Reading tells why a call has failed.
+        with suppress(grpc.RpcError, asyncio.InvalidStateError):
+            while (message := await self._outbox.get()) is not None:
+                limits = self._connection.limits
+                if limits and (excess := limits.excess(len(message), 0)):
+                    self._refusal = TooLargeError("message", excess)
+                    call.cancel()
+                    return
+                await call.write(message)
+                del message
+            await call.done_writing()

@@ -1,5 +1,6 @@
 """Targets, in the form that gRPC's resolvers take."""
 
+import asyncio
 import ipaddress
 import random
 import socket
@@ -44,12 +45,12 @@ def is_local(target: Target) -> bool:
         return False
 
 
-def look_up(addresses: tuple[str, ...]) -> frozenset[str]:
+async def look_up(addresses: tuple[str, ...]) -> frozenset[str]:
     """The IP addresses behind a list, since gRPC's resolver for lists takes no names."""
-    found = set()
+    loop, found = asyncio.get_running_loop(), set()
     for host, port in map(host_and_port, addresses):
         with suppress(OSError, UnicodeError):  # One name that is gone must not take the others.
-            for *_, (ip, *_) in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+            for *_, (ip, *_) in await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM):
                 found.add(f"[{ip}]:{port}" if ":" in str(ip) else f"{ip}:{port}")
     return frozenset(found)
 

@@ -5,11 +5,10 @@ from http.client import HTTPConnection, HTTPException
 from typing import Any
 
 import click
-import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from advantaged.cli.options import Port, Seconds, client_security, mirrored, plain_errors
 from advantaged.client import Client
+from advantaged.client.health import health_status
 from advantaged.server.settings import Settings
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -32,19 +31,10 @@ def health(
     if target is None:
         status = _over_http(host.strip("[]"), metrics_port, timeout)
     else:
-        with plain_errors(), Client(target, **security) as client:
-            status = _over_grpc(client, target, timeout)
+        with plain_errors(), Client(target, timeout=timeout, **security) as client:
+            status = health_status(client)
     click.echo(status)
     raise SystemExit(status != "SERVING")
-
-
-def _over_grpc(client: Client, target: str, timeout: float) -> str:
-    stub: Any = health_pb2_grpc.HealthStub(client._connection.channel())
-    try:
-        response = stub.Check(health_pb2.HealthCheckRequest(), timeout=timeout)
-    except grpc.RpcError as error:
-        raise click.ClickException(f"{target} does not answer: {error.details()}") from None
-    return str(health_pb2.HealthCheckResponse.ServingStatus.Name(response.status))
 
 
 def _over_http(host: str, port: int, timeout: float) -> str:

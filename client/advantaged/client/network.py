@@ -1,0 +1,47 @@
+"""The one thread of a process on which all clients' channels and streams run.
+
+gRPC's blocking API polls in three threads per stream, which a few hundred streams cannot survive.
+Its asyncio API needs none, and on a loop of our own it goes on while the caller is busy.
+"""
+
+import asyncio
+import os
+import sys
+import threading
+
+from advantaged.model import AdvantagedError
+
+if sys.platform == "win32":
+    from asyncio import new_event_loop
+else:
+    from uvloop import new_event_loop
+
+_lock = threading.Lock()
+_loop: asyncio.AbstractEventLoop | None = None
+_pid: int | None = None
+
+
+def is_forked() -> bool:
+    """Whether the thread was started by a parent. Neither it nor gRPC survives a fork."""
+    return _pid is not None and _pid != os.getpid()
+
+
+def is_current() -> bool:
+    return threading.current_thread().name == "advantaged-network"
+
+
+def network_loop() -> asyncio.AbstractEventLoop:
+    """The thread's event loop, started on first use."""
+    global _loop, _pid
+    if is_forked():
+        raise AdvantagedError(
+            "this process was forked after its parent used gRPC, which cannot work; use the "
+            "spawn start method, as in multiprocessing.get_context('spawn')"
+        )
+    if _loop is None:
+        with _lock:
+            if _loop is None:
+                _pid, loop = os.getpid(), new_event_loop()
+                threading.Thread(None, loop.run_forever, "advantaged-network", daemon=True).start()
+                _loop = loop
+    return _loop
