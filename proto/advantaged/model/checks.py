@@ -30,7 +30,9 @@ def check(
         raise InvalidRolloutError("rollout", f"is a {type(rollout).__name__}; pass a Rollout")
     for name in ("rewards", *estimator.needs):
         if getattr(rollout, name) is None:
-            raise InvalidRolloutError(name, f"is missing; {type(estimator).__name__} needs it")
+            mend = ", as in np.arange(B) // group_size" if name == "groups" else ""
+            problem = f"is missing; {type(estimator).__name__} needs it{mend}"
+            raise InvalidRolloutError(name, problem)
     rewards = as_numbers("rewards", rollout.rewards)
     if lengths is None:
         layout = Layout.of(rewards.shape, rollout.time_axis, rewards.size <= pack_up_to or packed)

@@ -37,6 +37,8 @@ class Moments:
         """The moments of all the parts' numbers together."""
         count, mean, m2, minimum, maximum = 0, 0.0, 0.0, math.inf, -math.inf
         for part in parts:
+            if not isinstance(part, Moments):
+                raise TypeError(f"merge takes Moments, such as result.moments, not {type(part)}")
             if part.count:
                 total = count + part.count
                 gap = part.mean - mean

@@ -33,6 +33,8 @@ class Result:
             )
         if moments is None:
             moments = self.moments
+        elif not isinstance(moments, Moments):
+            raise TypeError("pass one Moments, such as Moments.merge(r.moments for r in results)")
         elif self.moments.count and not moments.count:
             raise InvalidRolloutError("moments", "describe no steps; merge those of the results")
         advantages = self.advantages.copy()

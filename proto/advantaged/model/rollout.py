@@ -139,6 +139,12 @@ class Rollout:
             rewards = np.zeros(mask.shape, float_dtype(scores))
         else:
             rewards = _token_rewards(token_rewards, mask, layout)
+        if values is not None and (values := as_numbers("values", values)).shape != mask.shape:
+            raise InvalidRolloutError(
+                "values",
+                f"has shape {list(values.shape)} but mask has {list(mask.shape)}; pass one value "
+                "per token, that of the state in which the token was chosen",
+            )
         rows = np.flatnonzero(mask.any(axis=1))
         ends = mask.shape[1] - 1 - mask[:, ::-1].argmax(axis=1)[rows] if rows.size else rows
         if scores is not None:

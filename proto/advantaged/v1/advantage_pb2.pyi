@@ -659,7 +659,7 @@ class Result(google.protobuf.message.Message):
     @property
     def returns(self) -> global___Tensor:
         """The critic's targets; 0 on steps that are not valid. With `compact`, unset means advantages
-        plus values.
+        plus values on valid steps.
         """
 
     @property

@@ -2,21 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
 
 import grpc
 
 from advantaged.server import metrics
 from advantaged.server.peers import disconnect
 from advantaged.server.settings import MIB, Limits
+from advantaged.server.turns import ReadTurns
 
 WINDOW_BYTES = 2 * MIB
 """What gRPC lets a client send ahead of our reads, on each stream."""
+COPIES = 3
+"""How many times over a message or its answer is held, between gRPC and us."""
 
 _STALLED_SECONDS = 2.0
-_COPIES_WHILE_READING = 4
-_TURN_SECONDS, _MAX_WAIT_FOR_TURN_SECONDS = 0.5, 4.0
 
 
 class Refusal(Exception):
@@ -55,8 +54,8 @@ class Admission:
         self._calls: set[Call] = set()
         self._held_bytes = 0
         self._short_of_memory = False
-        turns = limits.max_buffer_bytes // (_COPIES_WHILE_READING * limits.max_message_bytes)
-        self._turns = asyncio.Semaphore(max(turns, 1))
+        turns = limits.max_buffer_bytes // ((COPIES + 1) * limits.max_message_bytes)
+        self.reads = ReadTurns(max(turns, 1))
         self.draining = False
         metrics.buffer_limit_bytes.set(limits.max_buffer_bytes)
 
@@ -71,42 +70,17 @@ class Admission:
         self._calls.discard(call)
         metrics.active_streams.set(len(self._calls))
 
-    @asynccontextmanager
-    async def turn_to_read(self) -> AsyncIterator[None]:
-        """Keeps large messages from all arriving at once.
-
-        gRPC tells a message's size only once it is whole, and an idle call looks like a slow one.
-        So a turn lapses, and nobody waits long for one.
-        """
-        granted = False
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_MAX_WAIT_FOR_TURN_SECONDS):
-                granted = await self._turns.acquire()
-
-        def end_turn() -> None:
-            nonlocal granted
-            if granted:
-                granted = False
-                self._turns.release()
-
-        lapse = asyncio.get_running_loop().call_later(_TURN_SECONDS, end_turn)
-        try:
-            yield
-        finally:
-            lapse.cancel()
-            end_turn()
-
     def admit(self, call: Call, message_bytes: int) -> None:
         """Count a message that has arrived, or refuse it. A call that is alone always gets in."""
         call.may_send_large = message_bytes > 4 * WINDOW_BYTES
         limit = self._limits.max_buffer_bytes
         if call.held_bytes or message_bytes > WINDOW_BYTES:
             limit -= limit // 8  # The rest is kept for ordinary batches, which pass quickly.
-        # Its answer will be about as large again.
-        if self._held_bytes + 2 * message_bytes > limit and self._held_bytes > call.held_bytes:
+        needed = COPIES * message_bytes
+        if self._held_bytes + needed > limit and self._held_bytes > call.held_bytes:
             self._short_of_memory = True
             raise _busy("max_buffer_bytes")
-        self.hold(call, call.held_bytes + 2 * message_bytes)
+        self.hold(call, call.held_bytes + needed)
 
     def hold(self, call: Call, nbytes: int) -> None:
         self._held_bytes += nbytes - call.held_bytes

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any, TypeAlias
@@ -12,7 +13,7 @@ from grpc import StatusCode
 
 from advantaged.model import InvalidRolloutError, NonFiniteError, TooLargeError
 from advantaged.server import metrics
-from advantaged.server.admission import WINDOW_BYTES, Admission, Call, Refusal, leaving
+from advantaged.server.admission import COPIES, WINDOW_BYTES, Admission, Call, Refusal, leaving
 from advantaged.server.logs import log
 from advantaged.server.metrics import MethodMetrics, record_refusal
 from advantaged.server.sessions import Answer, Batches, Chunks, OneBatch
@@ -25,6 +26,7 @@ Session: TypeAlias = Batches | Chunks
 
 _INLINE_BYTES = 3 * MIB // 2  # Up to here, the work is shorter than others would notice.
 _HUGE_BYTES = 8 * MIB
+_LINGER_SECONDS = 0.5
 _SESSIONS: dict[str, type[Session]] = {
     "Compute": OneBatch,
     "ComputeStream": Batches,
@@ -97,7 +99,7 @@ class Handlers:
             if isinstance(session, OneBatch):
                 if await self._serve_message(call, session, context, series):
                     return None
-                return Refusal(StatusCode.INVALID_ARGUMENT, "no request arrived whole", "invalid")
+                return Refusal(StatusCode.INVALID_ARGUMENT, "no request arrived whole")
             await context.send_initial_metadata(self._headers)
             while await self._serve_message(call, session, context, series):
                 pass
@@ -122,7 +124,7 @@ class Handlers:
             raise leaving()
         call.reading = True
         if call.may_send_large:
-            async with self._admission.turn_to_read():
+            async with self._admission.reads.turn():
                 message = await context.read()
         else:
             message = await context.read()
@@ -149,7 +151,7 @@ class Handlers:
         del message
 
         # Until the responses are taken, gRPC has copies of them, and the client can send ahead.
-        waiting_bytes = 3 * sum(map(len, answer.responses)) + WINDOW_BYTES
+        waiting_bytes = COPIES * sum(map(len, answer.responses)) + WINDOW_BYTES
         self._admission.hold(call, session.held_bytes + waiting_bytes)
         metrics.steps.inc(answer.steps)
         if error := answer.refusal:
@@ -162,8 +164,18 @@ class Handlers:
         self._admission.hold(call, session.held_bytes)
         series.request.observe(time.monotonic() - read_at)
         if error and not session.survives_refusals:
+            if isinstance(session, Chunks):
+                await _linger(context)
             raise Refusal(code, str(error))
         return True
+
+
+async def _linger(context: Context) -> None:
+    """Let the client read an error first: a write that fails makes gRPC drop what is unread."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_LINGER_SECONDS):
+            while isinstance(await context.read(), bytes):
+                pass
 
 
 def _timed(session: Session, message: bytes, read_at: float, series: MethodMetrics) -> Answer:
