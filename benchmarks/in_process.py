@@ -1,0 +1,92 @@
+"""The engine by itself: speed beside the peers, growth with size, and float32 error."""
+
+import time
+import tracemalloc
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from advantaged import engine
+from advantaged.model import GAE, Rollout
+from benchmarks import peers
+from benchmarks.timing import race, race_table, table
+from benchmarks.workloads import SHAPES, default, label, responses
+
+_PEERS = {
+    "rlax": peers.with_rlax,
+    "rlox": peers.with_rlox,
+    "SB3": peers.with_sb3,
+    "TorchRL": peers.with_torchrl,
+}
+
+
+def against_peers(shapes: list) -> dict:
+    results = {}
+    for shape in shapes:
+        rollout = default(shape)
+        ours = partial(engine.compute, rollout, GAE())
+        calls = {name: prepare(rollout) for name, prepare in _PEERS.items()}
+        for call in calls.values():
+            np.testing.assert_allclose(call()[0], ours().advantages, atol=1e-3)
+        row = race({"engine.compute": ours, **calls})
+        results[label(shape)] = row | {"faster of those two": min(row["SB3"], row["TorchRL"])}
+    race_table("In process, ms a call", results, "engine.compute")
+    return results
+
+
+def _cost(rollout: Rollout) -> str:
+    """Nanoseconds and peak bytes per step, outputs included."""
+    call, steps = partial(engine.compute, rollout, GAE()), rollout.rewards.size
+    best = float("inf")
+    for _ in range(5):
+        began = time.perf_counter()
+        call()
+        best = min(best, time.perf_counter() - began)
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return f"{best / steps * 1e9:.1f} ns, {peak / steps:.0f} B"
+
+
+def scaling() -> None:
+    rows = []
+    for length, width in SHAPES:
+        sizes = (length, width), (10 * length, width)
+        costs = [
+            _cost(make(size))
+            for make in (default, partial(responses, turns=True))
+            for size in sizes
+        ]
+        rows.append([label(sizes[0]), *costs])
+    rows.append([label((131_072, 256)), "", "", _cost(responses((131_072, 256), turns=True)), ""])
+    table(
+        "engine.compute, time and peak memory per step",
+        ["T × N", "Plain", "10 × T", "Masked", "Masked, 10 × T"],
+        rows,
+    )
+
+
+def accuracy() -> None:
+    """The worst float32 error against float64 on the same numbers, with no episode end."""
+    rows, lengths = [], (1 << 7, 1 << 11, 1 << 16, 1 << 20)
+    for decay in (0.9405, 0.99, 0.999, 0.9999, 1.0):
+        errors = []
+        for length in lengths:
+            worst = 0.0
+            for spread, level in ((1, 0), (0, 0), (1, 1000.3), (0, 1000.3)):
+                noise = spread * np.random.default_rng(0).standard_normal((2, length, 2))
+                rewards, values = np.float32(noise[0] + 0.7), np.float32(noise[1] + level)
+                narrow = Rollout(rewards=rewards, values=values, last_values=level)
+                got = engine.compute(narrow, GAE(decay, 1))
+                wide = replace(narrow, values=values.astype(float), last_values=np.float32(level))
+                exact = engine.compute(wide, GAE(decay, 1))
+                pairs = (got.advantages, exact.advantages), (got.returns, exact.returns)
+                largest = max(np.abs(x).max() for x in (values, exact.advantages, exact.returns))
+                worst = max(worst, *(np.abs(a - b).max() / largest for a, b in pairs))
+            errors.append(f"{worst:.1e}")
+        rows.append([decay, *errors])
+    table(
+        "float32 error over the largest magnitude", ["γλ", *(f"T = {n:,}" for n in lengths)], rows
+    )
