@@ -13,6 +13,7 @@ import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from advantaged.model import Rollout
+from advantaged.wire.allocator import reuse_large_buffers
 from benchmarks.workloads import GAMMA, LAM
 
 _OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
@@ -121,7 +122,7 @@ def _listen(server: grpc.Server | grpc.aio.Server, handler: grpc.RpcMethodHandle
 
 def _serve(kind: str) -> None:
     if kind in ("echo", "plain, tuned"):
-        np.empty(16 << 20, np.uint8)  # As in our server, this makes glibc reuse large buffers.
+        reuse_large_buffers()  # As our server does.
     if kind == "echo":
         import uvloop
 

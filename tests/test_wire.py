@@ -10,8 +10,8 @@ from advantaged import engine
 from advantaged.model import GAE, TD, InvalidRolloutError, Rollout
 from advantaged.model.checks import check
 from advantaged.v1 import advantage_pb2 as pb
-from advantaged.wire.frames import Payload, parse
-from advantaged.wire.requests import batch_request, read_batch_response
+from advantaged.wire.frames import Decoder, Payload
+from advantaged.wire.outgoing import batch_request, read_batch_response
 from tests.support import raw
 from tests.support.problems import plain_rollout, problems, rows
 from tests.support.reference import assert_same
@@ -43,13 +43,14 @@ def test_the_thin_serializer_and_generated_code_read_each_other(stub, problem):
 )
 def test_the_thin_parser_agrees_with_generated_code_on_any_bytes(parts):
     data = b"".join(parts)
+    decode = Decoder(pb.ComputeRequest, lambda message: lambda payload: (message, payload))
     try:
         expected = pb.ComputeRequest.FromString(data)
     except Exception:
         with pytest.raises(InvalidRolloutError):
-            parse(pb.ComputeRequest, data)
+            decode(data)
     else:
-        message, payload = parse(pb.ComputeRequest, data)
+        message, payload = decode(data)
         message.payload = bytes(payload)
         assert message == expected
 
@@ -58,7 +59,10 @@ def test_the_thin_parser_agrees_with_generated_code_on_any_bytes(parts):
 def test_a_payload_of_any_length_is_framed(size):
     payload, array = Payload(), np.arange(size, dtype=np.uint8)
     offset = payload.add(array)
-    assert pb.ComputeRequest.FromString(payload.frame(b"")).payload[offset:] == array.tobytes()
+    assert (
+        pb.ComputeRequest.FromString(payload.frame(pb.ComputeRequest)).payload[offset:]
+        == array.tobytes()
+    )
 
 
 def test_plain_numbers_are_answered_in_kind(stub):

@@ -8,8 +8,7 @@ import numpy as np
 
 from advantaged.model.checks import check
 from advantaged.v1 import advantage_pb2 as pb
-from advantaged.wire.frames import parse
-from advantaged.wire.requests import batch_request
+from advantaged.wire.outgoing import batch_request
 from advantaged.wire.tensors import TensorReader
 from tests.support import raw
 from tests.support.problems import BATCH_SHAPES, KINDS, STREAMING, random_estimator, random_rollout
@@ -72,7 +71,7 @@ def assert_finite(results, payload):
     for result in results:
         for name in ("advantages", "returns"):
             if result.HasField(name):
-                assert np.isfinite(TensorReader(payload).read(name, getattr(result, name))).all()
+                assert np.isfinite(TensorReader().plan(name, getattr(result, name))(payload)).all()
 
 
 def fuzz_batches(rng, channel, count, outcomes):
@@ -82,8 +81,8 @@ def fuzz_batches(rng, channel, count, outcomes):
         seeds += [batch_request(check(rollout, estimator, packed=p)[0]) for p in (False, True)]
     messages = (mutated(rng, pb.ComputeStreamRequest, rng.choice(seeds)) for _ in range(count))
     for data in channel.stream_stream("/advantaged.v1.AdvantageService/ComputeStream")(messages):
-        response, payload = parse(pb.ComputeStreamResponse, data)
-        assert_finite([response.result], payload)
+        response = pb.ComputeStreamResponse.FromString(data)
+        assert_finite([response.result], response.payload)
         assert len(response.error.problem) < 500
         outcomes[pb.Reason.Name(response.error.reason) if response.error.reason else "OK"] += 1
 
@@ -101,8 +100,8 @@ def fuzz_chunks(rng, channel, count, outcomes):
         messages[at] = mutated(rng, pb.ContinueRolloutRequest, messages[at])
         try:
             for data in call(iter(messages)):
-                response, payload = parse(pb.ContinueRolloutResponse, data)
-                assert_finite(response.results, payload)
+                response = pb.ContinueRolloutResponse.FromString(data)
+                assert_finite(response.results, response.payload)
             outcomes["OK"] += 1
         except grpc.RpcError as error:
             assert error.code().name in (

@@ -18,7 +18,7 @@ from advantaged.model import (
 from advantaged.model.arrays import Array, ArrayLike, as_numbers
 from advantaged.model.chunks import ChunkChecks
 from advantaged.model.layout import Layout
-from advantaged.wire.requests import (
+from advantaged.wire.outgoing import (
     chunk_request,
     flush_request,
     read_chunk_response,

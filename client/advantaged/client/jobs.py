@@ -1,7 +1,7 @@
 """Independent batches: split, sent with several in flight, and put together again."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 
 from advantaged.client.connection import Connection
 from advantaged.client.delivery import Delivery
@@ -12,7 +12,7 @@ from advantaged.model.batch import Batch, Estimate
 from advantaged.model.bundle import Bundle
 from advantaged.model.checks import check
 from advantaged.model.pieces import Assembly, Piece, split
-from advantaged.wire.requests import batch_request, read_batch_response
+from advantaged.wire.outgoing import batch_request, read_batch_response
 
 _PIECE_STEPS = 1 << 17
 _HEADER_BYTES = 1024
@@ -20,65 +20,63 @@ _TRAJECTORY_BYTES = 32
 
 
 class Job:
-    """One batch on its way. When it is done, it has `error` or an `estimate`."""
+    """One batch on its way. When it is done, it has an `error` or an `estimate`."""
 
     def __init__(self, batch: Batch, limits: Limits) -> None:
         self._batch = batch
         self._limits = limits
+        self._estimate: Estimate | None = None
         self._assembly: Assembly | None = None
-        self._estimate = None if batch.size else Estimate.empty(batch)
-        self._in_flight: deque[Piece | None] = deque()
+        self._pieces: Sequence[Piece] = ()
+        self._sent = self._answered = 0
         self.error: InvalidRolloutError | None = None
-        self.all_sent = not batch.size
-        self.messages = self._messages()
+        step_bytes = _TRAJECTORY_BYTES + 8 * (len(batch.per_step) + len(batch.estimator.arrays))
+        most = min((limits.message_bytes - _HEADER_BYTES) // step_bytes, limits.request_steps)
+        size = batch.size
+        if size and size + batch.trajectories > min(most, _PIECE_STEPS):
+            self._assembly = Assembly(batch)
+            self._pieces = list(split(batch, _PIECE_STEPS, most))
+        self._messages = len(self._pieces) or min(size, 1)
+
+    @property
+    def all_sent(self) -> bool:
+        return self._sent == self._messages
 
     @property
     def done(self) -> bool:
-        return self.error is not None or (self.all_sent and not self._in_flight)
+        return self._answered == self._messages or self.error is not None
+
+    def next_message(self) -> bytes | None:
+        """None if it is too large, which becomes the job's error."""
+        batch = self._pieces[self._sent].batch() if self._pieces else self._batch
+        message = batch_request(batch)
+        if excess := self._limits.excess(len(message), batch.size):
+            self._fail(_too_large(batch, excess), self._sent)
+            return None
+        self._sent += 1
+        return message
+
+    def take(self, response: bytes) -> None:
+        try:
+            estimate = read_batch_response(response)
+        except InvalidRolloutError as error:
+            self._fail(error, self._answered)
+            return
+        if self._assembly:
+            self._assembly.add(self._pieces[self._answered], estimate)
+        else:
+            self._estimate = estimate.copy()
+        self._answered += 1
 
     def estimate(self) -> Estimate:
         if self.error:
             raise self.error
         if self._assembly:
             return self._assembly.estimate()
-        assert self._estimate is not None
-        return self._estimate
+        return self._estimate or Estimate.empty(self._batch)
 
-    def take(self, response: bytes) -> None:
-        piece = self._in_flight.popleft()
-        try:
-            estimate = read_batch_response(response)
-        except InvalidRolloutError as error:
-            self.error = piece.locate(error) if piece else error
-            return
-        if piece and self._assembly:
-            self._assembly.add(piece, estimate)
-        else:
-            self._estimate = estimate.copy()
-
-    def _pieces(self) -> list[Piece] | list[None]:
-        """The pieces; None stands for the whole."""
-        batch = self._batch
-        step_bytes = _TRAJECTORY_BYTES + 8 * (len(batch.per_step) + len(batch.estimator.arrays))
-        most = (self._limits.message_bytes - _HEADER_BYTES) // step_bytes
-        most = min(most, self._limits.request_steps)
-        if batch.size + batch.trajectories <= min(most, _PIECE_STEPS):
-            return [None]
-        self._assembly = Assembly(batch)
-        return list(split(batch, _PIECE_STEPS, most))
-
-    def _messages(self) -> Iterator[bytes]:
-        pieces = [] if self.all_sent else self._pieces()
-        for number, piece in enumerate(pieces, 1):
-            batch = piece.batch() if piece else self._batch
-            message = batch_request(batch)
-            if excess := self._limits.excess(len(message), batch.size):
-                self.error = _too_large(batch, excess)
-                self.error = piece.locate(self.error) if piece else self.error
-                return
-            self._in_flight.append(piece)
-            self.all_sent = number == len(pieces)
-            yield message
+    def _fail(self, error: InvalidRolloutError, number: int) -> None:
+        self.error = self._pieces[number].locate(error) if self._pieces else error
 
 
 def _too_large(batch: Batch, excess: str) -> InvalidRolloutError:
@@ -101,7 +99,7 @@ class Exchange:
         delivery = self.delivery
         for job in self.jobs:
             while not (job.all_sent or job.error or delivery.is_full() or delivery.is_stale()):
-                if message := next(job.messages, None):
+                if message := job.next_message():
                     delivery.send(message)
             if not job.all_sent:
                 break

@@ -10,11 +10,16 @@ import sys
 import threading
 
 from advantaged.model import AdvantagedError
+from advantaged.wire.allocator import reuse_large_buffers
 
 if sys.platform == "win32":
     from asyncio import new_event_loop
 else:
     from uvloop import new_event_loop
+
+# gRPC's fork support restarts its threads in a forked child, and about one such child in four then
+# aborts, even if it never uses gRPC, as a data loader's worker does not. gRPC reads this on first use.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
@@ -41,6 +46,7 @@ def network_loop() -> asyncio.AbstractEventLoop:
     if _loop is None:
         with _lock:
             if _loop is None:
+                reuse_large_buffers()
                 _pid, loop = os.getpid(), new_event_loop()
                 threading.Thread(None, loop.run_forever, "advantaged-network", daemon=True).start()
                 _loop = loop

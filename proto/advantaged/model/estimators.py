@@ -72,8 +72,8 @@ class Estimator:
     """Whether a step's answer can be known before its trajectory ends."""
 
     def __post_init__(self) -> None:
-        for name, value in self.settings.items():
-            if value is not None or name not in _OPTIONAL:
+        for name in filter(_CHECKS.__contains__, self.__dataclass_fields__):
+            if (value := getattr(self, name)) is not None or name not in _OPTIONAL:
                 object.__setattr__(self, name, _CHECKS[name](name, value))
 
     def __eq__(self, other: object) -> bool:
@@ -84,7 +84,7 @@ class Estimator:
     def __hash__(self) -> int:
         return hash((type(self), *(v for k, v in self.settings.items() if k not in self.arrays)))
 
-    @property
+    @cached_property
     def settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__ if name in _CHECKS}
 
@@ -99,10 +99,10 @@ class Estimator:
             return self
         other = copy.copy(self)
         arrays = {name: change(name, array) for name, array in self.arrays.items()}
-        vars(other).update(arrays, arrays=arrays)
+        vars(other).update(arrays, arrays=arrays, settings=self.settings | arrays)
         return other
 
-    @property
+    @cached_property
     def decay(self) -> float:
         """The largest factor by which credit can pass from a step to the one before."""
         return 1.0
@@ -126,7 +126,7 @@ class GAE(Estimator):
     lam: ArrayLike = 0.95
     value_lam: ArrayLike | None = None
 
-    @property
+    @cached_property
     def decay(self) -> float:
         value_lam = 0.0 if self.value_lam is None else _largest(self.value_lam)
         return _largest(self.gamma) * max(_largest(self.lam), value_lam)
@@ -138,7 +138,7 @@ class TD(Estimator):
 
     gamma: ArrayLike = 0.99
 
-    @property
+    @cached_property
     def decay(self) -> float:
         return 0.0
 
@@ -150,7 +150,7 @@ class NStep(Estimator):
     gamma: ArrayLike = 0.99
     n: int = 0
 
-    @property
+    @cached_property
     def decay(self) -> float:
         return min(_largest(self.gamma), 1 - 1 / self.n)
 
@@ -165,7 +165,7 @@ class MonteCarlo(Estimator):
     needs = ()
     gamma: ArrayLike = 0.99
 
-    @property
+    @cached_property
     def decay(self) -> float:
         return _largest(self.gamma)
 
@@ -192,7 +192,7 @@ class VTrace(Estimator):
     c_clip: float = 1.0
     pg_rho_clip: float = 1.0
 
-    @property
+    @cached_property
     def decay(self) -> float:
         trace = _largest(self.gamma) * _largest(self.lam)
         return trace and trace * self.c_clip

@@ -55,7 +55,7 @@ class Moments:
         count = flat.size
         if not count:
             return cls()
-        minimum, maximum = float(np.minimum.reduce(flat)), float(np.maximum.reduce(flat))
+        minimum, maximum = flat.item(flat.argmin()), flat.item(flat.argmax())
         if minimum == maximum:
             return cls(count, minimum, minimum - maximum, minimum, maximum)
         total, squares = _sums(flat, 0.0)

@@ -652,6 +652,7 @@ class Result(google.protobuf.message.Message):
     RETURNS_FIELD_NUMBER: builtins.int
     MASK_FIELD_NUMBER: builtins.int
     MOMENTS_FIELD_NUMBER: builtins.int
+    PACKED_MOMENTS_FIELD_NUMBER: builtins.int
     @property
     def advantages(self) -> global___Tensor:
         """The weight of each step in the policy gradient; 0 on steps that are not valid."""
@@ -668,7 +669,11 @@ class Result(google.protobuf.message.Message):
 
     @property
     def moments(self) -> global___Moments:
-        """Always set."""
+        """Set without `compact`."""
+
+    @property
+    def packed_moments(self) -> global___Tensor:
+        """Set with `compact`: the five fields of Moments, in order, as DTYPE_FLOAT64."""
 
     def __init__(
         self,
@@ -677,9 +682,10 @@ class Result(google.protobuf.message.Message):
         returns: global___Tensor | None = ...,
         mask: global___Tensor | None = ...,
         moments: global___Moments | None = ...,
+        packed_moments: global___Tensor | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["advantages", b"advantages", "mask", b"mask", "moments", b"moments", "returns", b"returns"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["advantages", b"advantages", "mask", b"mask", "moments", b"moments", "returns", b"returns"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["advantages", b"advantages", "mask", b"mask", "moments", b"moments", "packed_moments", b"packed_moments", "returns", b"returns"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["advantages", b"advantages", "mask", b"mask", "moments", b"moments", "packed_moments", b"packed_moments", "returns", b"returns"]) -> None: ...
 
 global___Result = Result
 

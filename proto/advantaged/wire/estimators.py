@@ -1,9 +1,6 @@
 """Estimator settings on the wire. A setting and its message field share a name."""
 
-from functools import lru_cache
 from typing import Any
-
-import numpy as np
 
 from advantaged.model import (
     GAE,
@@ -18,6 +15,7 @@ from advantaged.model import (
     VTrace,
 )
 from advantaged.v1 import advantage_pb2 as pb
+from advantaged.wire.frames import Fields, Plan
 from advantaged.wire.tensors import TensorReader, TensorWriter
 
 KINDS: dict[str, type[Estimator]] = {
@@ -30,20 +28,19 @@ KINDS: dict[str, type[Estimator]] = {
     "grpo": GRPO,
     "rloo": RLOO,
 }
+_NAMES = {kind: name for name, kind in KINDS.items()}
 
 
-def write_estimator(message: pb.Estimator, estimator: Estimator, tensors: TensorWriter) -> None:
-    name = next(name for name, kind in KINDS.items() if isinstance(estimator, kind))
-    settings = getattr(message, name)
-    settings.SetInParent()
-    for field, value in estimator.settings.items():
-        if isinstance(value, np.ndarray):
-            tensors.write(getattr(settings, f"{field}_array"), value)
-        elif value is not None:
-            setattr(settings, field, value)
+def write_estimator(estimator: Estimator, tensors: TensorWriter) -> Fields:
+    name = next(_NAMES[kind] for kind in type(estimator).__mro__ if kind in _NAMES)
+    settings = [
+        (f"{field}_array", tensors.write(value)) if field in estimator.arrays else (field, value)
+        for field, value in estimator.settings.items()
+    ]
+    return Fields([(name, Fields(settings))])
 
 
-def read_estimator(message: pb.Estimator, tensors: TensorReader) -> Estimator:
+def plan_estimator(message: pb.Estimator, tensors: TensorReader) -> Plan[Estimator]:
     name = message.WhichOneof("kind")
     if name is None:
         raise InvalidRolloutError("estimator", f"is missing or unknown; set one of {[*KINDS]}")
@@ -52,16 +49,14 @@ def read_estimator(message: pb.Estimator, tensors: TensorReader) -> Estimator:
     for descriptor, value in getattr(message, name).ListFields():
         if isinstance(value, pb.Tensor):
             field = descriptor.name.removesuffix("_array")
-            arrays[field] = tensors.read(field, value, scalar=True)
+            arrays[field] = tensors.plan(field, value, scalar=True)
         else:
             scalars[descriptor.name] = value
-    if not arrays:
-        return _with_scalars(name, **scalars)
     for field in arrays.keys() & scalars.keys():
         raise InvalidRolloutError(field, f"is set together with {field}_array; set one")
-    return KINDS[name](**scalars, **arrays)
-
-
-@lru_cache(maxsize=256)
-def _with_scalars(name: str, **settings: Any) -> Estimator:
-    return KINDS[name](**settings)
+    if arrays:
+        return lambda payload: KINDS[name](
+            **scalars, **{k: read(payload) for k, read in arrays.items()}
+        )
+    estimator = KINDS[name](**scalars)
+    return lambda _: estimator

@@ -2,9 +2,14 @@
 
 Generated code copies a `bytes` field on every set, read, parse and serialization. Protobuf lets
 fields come in any order, so the payload is written first, by hand, and read as a view.
+
+What follows the payload describes it, and is the same for an actor's every rollout. So both
+directions remember what the generated code made of it.
 """
 
-from typing import TypeVar
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
@@ -12,17 +17,26 @@ from advantaged.model.arrays import Array, contiguous
 from advantaged.model.errors import InvalidRolloutError
 
 M = TypeVar("M", bound=Message)
+T = TypeVar("T")
+
+Plan: TypeAlias = Callable[[memoryview], T]
+"""A parsed message, waiting for its payload."""
 
 _TAG = 0x0A  # Field 1, length-delimited.
 _PREFIX_BYTES = 6  # The tag, and a length that always takes five bytes.
 _ALIGNMENT = 8
+_REMEMBERED, _REMEMBERED_BYTES, _REMEMBERED_ARRAYS = 1024, 512, 16
+
+
+class Fields(tuple[tuple[str, Any], ...]):
+    """A message as hashable (name, value) pairs. A value of None is left unset."""
 
 
 class Payload:
-    """Collects arrays, each aligned in the finished message."""
+    """Collects the arrays of one message, each aligned."""
 
     def __init__(self) -> None:
-        self._parts: list[bytes | Array] = []
+        self._parts: list[Any] = []
         self.size = 0
 
     def add(self, array: Array) -> int:
@@ -33,16 +47,54 @@ class Payload:
         self.size = offset + array.nbytes
         return offset
 
-    def frame(self, rest: bytes) -> bytes:
-        """The whole message, given its other fields serialized."""
+    def frame(self, kind: type[Message], *fields: tuple[str, Any]) -> bytes:
+        """The whole message, given its other fields."""
         if not self._parts:
-            return rest
+            return _serialize(kind, fields)
+        few = len(self._parts) <= 2 * _REMEMBERED_ARRAYS
+        rest = (_serialize_remembered if few else _serialize)(kind, fields)
         n = self.size
         length = (n & 127 | 128, n >> 7 & 127 | 128, n >> 14 & 127 | 128, n >> 21 & 127 | 128)
-        return b"".join([bytes((_TAG, *length, n >> 28)), *self._parts, rest])  # type: ignore[list-item]
+        return b"".join([bytes((_TAG, *length, n >> 28)), *self._parts, rest])
 
 
-def split_frame(data: bytes) -> tuple[memoryview, bytes]:
+def _serialize(kind: type[Message], fields: tuple[tuple[str, Any], ...]) -> bytes:
+    return kind(**_arguments(Fields(fields))).SerializeToString()
+
+
+def _arguments(value: Any) -> Any:
+    if type(value) is Fields:
+        return {name: _arguments(item) for name, item in value if item is not None}
+    return [*map(_arguments, value)] if type(value) is tuple else value
+
+
+_serialize_remembered: Callable[..., bytes] = lru_cache(_REMEMBERED)(_serialize)
+
+
+class Decoder(Generic[T]):
+    """Reads one kind of message with the plan that `planner` makes of it."""
+
+    def __init__(self, kind: type[M], planner: Callable[[M], Plan[T]]) -> None:
+        def plan(rest: bytes) -> Plan[T]:
+            try:
+                message = kind.FromString(rest)
+            except DecodeError:
+                raise InvalidRolloutError("message", f"is not a valid {kind.__name__}") from None
+            read = planner(message)
+            # As in generated code, a payload that comes later replaces the first.
+            later = memoryview(message.payload)  # type: ignore[attr-defined]
+            return (lambda _: read(later)) if later else read
+
+        self._plan = plan
+        self._remembered_plan = lru_cache(_REMEMBERED)(plan)
+
+    def __call__(self, data: bytes) -> T:
+        payload, rest = _split(data)
+        plan = self._remembered_plan if len(rest) <= _REMEMBERED_BYTES else self._plan
+        return plan(rest)(payload)
+
+
+def _split(data: bytes) -> tuple[memoryview, bytes]:
     """A leading payload, if there is one, and the rest of the message."""
     if data and data[0] == _TAG:
         size = 0
@@ -50,18 +102,7 @@ def split_frame(data: bytes) -> tuple[memoryview, bytes]:
             size |= (byte & 127) << 7 * count
             if byte < 128:
                 stop = count + 2 + size
-                if stop <= len(data):
+                if size and stop <= len(data):
                     return memoryview(data)[count + 2 : stop], data[stop:]
                 break
     return memoryview(b""), data
-
-
-def parse(kind: type[M], data: bytes) -> tuple[M, memoryview]:
-    """The message, and its payload."""
-    payload, rest = split_frame(data)
-    try:
-        message = kind.FromString(rest)
-    except DecodeError:
-        raise InvalidRolloutError("message", f"is not a valid {kind.__name__}") from None
-    later: bytes = message.payload  # type: ignore[attr-defined]
-    return message, memoryview(later) if later else payload

@@ -1,9 +1,14 @@
 """Results and refusals on the wire."""
 
-from advantaged.model import InvalidRolloutError, Moments, NonFiniteError, TooLargeError
+from operator import attrgetter
+
+import numpy as np
+
+from advantaged.model import InvalidRolloutError, Moments, NonFiniteError, Result, TooLargeError
 from advantaged.model.batch import Batch, Estimate
 from advantaged.model.layout import Layout
 from advantaged.v1 import advantage_pb2 as pb
+from advantaged.wire.frames import Fields, Plan
 from advantaged.wire.tensors import Style, TensorReader, TensorWriter
 
 _REASONS = {
@@ -12,37 +17,48 @@ _REASONS = {
     TooLargeError: pb.REASON_TOO_LARGE,
 }
 _ERRORS = {reason: kind for kind, reason in _REASONS.items()}
+_MOMENTS = ("count", "mean", "m2", "minimum", "maximum")
+_moments_numbers = attrgetter(*_MOMENTS)
+_TENSORS = TensorReader()
 
 
 def write_result(
-    message: pb.Result,
-    estimate: Estimate,
-    batch: Batch,
-    layout: Layout,
-    tensors: TensorWriter,
-    normalize: bool = False,
-) -> None:
-    arrays = estimate.advantages, estimate.returns, estimate.mask
-    if normalize or tensors.style is not Style.PAYLOAD:
-        whole = estimate.complete(batch.per_step.get("values"), normalize)
-        arrays = whole.advantages, whole.returns, whole.mask
-    for name, array in zip(("advantages", "returns", "mask"), arrays, strict=True):
-        if array is not None:
-            tensors.write(getattr(message, name), layout.restore(array))
-    source, target = estimate.moments, message.moments
-    target.count, target.mean, target.m2 = source.count, source.mean, source.m2
-    target.minimum, target.maximum = source.minimum, source.maximum
+    estimate: Estimate, batch: Batch, layout: Layout, tensors: TensorWriter, normalize: bool = False
+) -> Fields:
+    compact = tensors.style is Style.PAYLOAD
+    source: Estimate | Result = estimate
+    if normalize or not compact:
+        source = estimate.complete(batch.per_step.get("values"), normalize)
+    fields = [
+        (name, tensors.write(layout.restore(array)))
+        for name in ("advantages", "returns", "mask")
+        if (array := getattr(source, name)) is not None
+    ]
+    numbers = _moments_numbers(estimate.moments)
+    if compact:
+        return Fields([*fields, ("packed_moments", tensors.write(np.array(numbers)))])
+    return Fields([*fields, ("moments", Fields(zip(_MOMENTS, numbers, strict=True)))])
 
 
-def read_estimate(message: pb.Result, tensors: TensorReader) -> Estimate:
+def plan_estimate(message: pb.Result) -> Plan[Estimate]:
     """A compact result. Its numbers are read-only views of the message."""
-    moments = message.moments
-    return Estimate(
-        tensors.read("advantages", message.advantages),
-        tensors.read("returns", message.returns) if message.HasField("returns") else None,
-        tensors.read("mask", message.mask) if message.HasField("mask") else None,
-        Moments(moments.count, moments.mean, moments.m2, moments.minimum, moments.maximum),
+    advantages = _TENSORS.plan("advantages", message.advantages)
+    moments = _TENSORS.plan("packed_moments", message.packed_moments)
+    returns, mask = (
+        _TENSORS.plan(name, getattr(message, name)) if message.HasField(name) else None
+        for name in ("returns", "mask")
     )
+
+    def read(payload: memoryview) -> Estimate:
+        count, *rest = moments(payload).tolist()
+        return Estimate(
+            advantages(payload),
+            returns(payload) if returns else None,
+            mask(payload) if mask else None,
+            Moments(int(count), *rest),
+        )
+
+    return read
 
 
 def write_error(error: InvalidRolloutError) -> pb.Error:

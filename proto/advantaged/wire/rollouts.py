@@ -1,6 +1,7 @@
 """Rollouts on the wire."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from advantaged.model import InvalidRolloutError, Rollout
 from advantaged.model.arrays import Array, as_flags, as_floats, contiguous, float_dtype, id_codes
 from advantaged.model.batch import Batch
 from advantaged.v1 import advantage_pb2 as pb
+from advantaged.wire.frames import Fields, Plan
 from advantaged.wire.tensors import TensorReader, TensorWriter
 
 _AUTORESET = {
@@ -20,7 +22,7 @@ _MODES = {code: mode for mode, code in _AUTORESET.items()}
 _PER_TRAJECTORY = ("last_values", "starts_with_reset", "groups")
 
 
-def write_batch(message: pb.Rollout, batch: Batch, tensors: TensorWriter) -> None:
+def write_batch(batch: Batch, tensors: TensorWriter) -> Fields:
     arrays = batch.per_step | batch.per_trajectory
     final_values = arrays.pop("final_values", None)
     if final_values is not None and "truncated" in arrays and batch.autoreset != "next_step":
@@ -31,36 +33,45 @@ def write_batch(message: pb.Rollout, batch: Batch, tensors: TensorWriter) -> Non
         arrays["groups"] = id_codes(arrays["groups"])
     if batch.lengths is not None:
         arrays["lengths"] = batch.lengths
-    for name, array in arrays.items():
-        tensors.write(getattr(message, name), array)
-    message.autoreset = _AUTORESET[batch.autoreset]
+    described = [(name, tensors.write(array)) for name, array in arrays.items()]
+    return Fields([*described, ("autoreset", _AUTORESET[batch.autoreset])])
 
 
-def read_rollout(message: pb.Rollout, tensors: TensorReader) -> tuple[Rollout, Array | None]:
+def plan_rollout(message: pb.Rollout, tensors: TensorReader) -> Plan[tuple[Rollout, Array | None]]:
     """The rollout, unchecked, and its trajectories' lengths if it is ragged."""
-    fields: dict[str, Any] = {"rewards": None}
-    for descriptor, value in message.ListFields():
-        name = descriptor.name
-        is_tensor = isinstance(value, pb.Tensor)
-        fields[name] = tensors.read(name, value, name in _PER_TRAJECTORY) if is_tensor else value
-    if "autoreset" in fields:
-        if fields["autoreset"] not in _MODES:
-            raise InvalidRolloutError("autoreset", f"is {fields['autoreset']}, not a known mode")
-        fields["autoreset"] = _MODES[fields["autoreset"]]
-    lengths = fields.pop("lengths", None)
-    if "sparse_final_values" in fields:
-        _replace(fields, "sparse_final_values", "final_values")
-        fields["final_values"] = _dense(fields["final_values"], fields.get("truncated"))
-    if "group_names" in fields:
-        _replace(fields, "group_names", "groups")
-        fields["groups"] = _named_groups(fields, lengths)
-    return Rollout(**fields), lengths
+    if message.autoreset not in _MODES:
+        raise InvalidRolloutError("autoreset", f"is {message.autoreset}, not a known mode")
+    scalars = {
+        "rewards": None,
+        "autoreset": _MODES[message.autoreset],
+        "time_axis": message.time_axis,
+    }
+    arrays = [
+        (field.name, tensors.plan(field.name, value, field.name in _PER_TRAJECTORY))
+        for field, value in message.ListFields()
+        if isinstance(value, pb.Tensor)
+    ]
+    names = message.group_names or None
+
+    def read(payload: memoryview) -> tuple[Rollout, Array | None]:
+        fields: dict[str, Any] = scalars.copy()
+        for name, read_array in arrays:
+            fields[name] = read_array(payload)
+        lengths = fields.pop("lengths", None)
+        if (sparse := fields.pop("sparse_final_values", None)) is not None:
+            _require_unset(fields, "final_values", "sparse_final_values")
+            fields["final_values"] = _dense(sparse, fields.get("truncated"))
+        if names:
+            _require_unset(fields, "groups", "group_names")
+            fields["groups"] = _named_groups(names, fields, lengths)
+        return Rollout(**fields), lengths
+
+    return read
 
 
-def _replace(fields: dict[str, Any], alternative: str, field: str) -> None:
+def _require_unset(fields: dict[str, Any], field: str, alternative: str) -> None:
     if field in fields:
         raise InvalidRolloutError(field, f"is set together with {alternative}; set one")
-    fields[field] = fields.pop(alternative)
 
 
 def _dense(sparse: Array, truncated: Array | None) -> Array:
@@ -77,9 +88,8 @@ def _dense(sparse: Array, truncated: Array | None) -> Array:
     return dense.reshape(truncated.shape)
 
 
-def _named_groups(fields: dict[str, Any], lengths: Array | None) -> Array:
-    names, axis = fields["groups"], fields.get("time_axis", 0)
-    steps = np.shape(fields["rewards"])
+def _named_groups(names: Sequence[str], fields: dict[str, Any], lengths: Array | None) -> Array:
+    axis, steps = fields["time_axis"], np.shape(fields["rewards"])
     shape = steps[:axis] + steps[axis + 1 :] if lengths is None else lengths.shape
     if len(names) != math.prod(shape):
         raise InvalidRolloutError(

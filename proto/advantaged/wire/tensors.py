@@ -6,10 +6,11 @@ from enum import Enum, auto
 
 import numpy as np
 
-from advantaged.model.arrays import BOOL, FLOAT32, FLOAT64, Array, DType, contiguous
+from advantaged.model.arrays import BOOL, FLOAT32, FLOAT64, Array, DType, as_floats, contiguous
 from advantaged.model.errors import InvalidRolloutError, TooLargeError
+from advantaged.model.layout import Shape
 from advantaged.v1 import advantage_pb2 as pb
-from advantaged.wire.frames import Payload
+from advantaged.wire.frames import Fields, Payload, Plan
 
 MAX_AXES = 16
 
@@ -41,36 +42,35 @@ class Style(Enum):
 
 
 class TensorWriter(Payload):
-    """Fills in the tensors of one message."""
+    """Describes the tensors of one message."""
 
     def __init__(self, style: Style = Style.PAYLOAD) -> None:
         super().__init__()
         self.style = style
 
-    def write(self, tensor: pb.Tensor, array: Array) -> None:
-        tensor.shape.extend(array.shape)
-        dtype = _WRITTEN[array.dtype]
+    def write(self, array: Array) -> Fields:
+        code = _WRITTEN[array.dtype]
+        elements: tuple[str, object]
         if self.style is Style.NUMBERS:
-            tensor.numbers.extend(array.astype(FLOAT64).ravel().tolist())
+            elements = "numbers", array.astype(FLOAT64).ravel().tolist()
         elif self.style is Style.DATA:
-            tensor.data = array.astype(_STORED[dtype], copy=False).tobytes()
-        elif array.dtype == BOOL:
-            dtype = pb.DTYPE_BITS
-            tensor.payload_offset = self.add(np.packbits(contiguous(array), None, "little"))
+            elements = "data", array.astype(_STORED[code], copy=False).tobytes()
+        elif code == pb.DTYPE_UINT8:
+            code = pb.DTYPE_BITS
+            elements = "payload_offset", self.add(np.packbits(contiguous(array), None, "little"))
         else:
-            tensor.payload_offset = self.add(array.astype(_STORED[dtype], copy=False))
-        tensor.dtype = dtype
+            elements = "payload_offset", self.add(array.astype(_STORED[code], copy=False))
+        return Fields((("dtype", code), ("shape", array.shape), elements))
 
 
 class TensorReader:
-    """Reads the tensors of one message. It allocates only for elements that really arrived."""
+    """Plans how to read tensors. It allocates only for elements that really arrived."""
 
-    def __init__(self, payload: memoryview, max_elements: float = math.inf) -> None:
-        self._payload = payload
+    def __init__(self, max_elements: float = math.inf) -> None:
         self._max_elements = max_elements
 
-    def read(self, field: str, tensor: pb.Tensor, scalar: bool = False) -> Array:
-        """A read-only array. With `scalar`, one number with no shape is not a vector."""
+    def plan(self, field: str, tensor: pb.Tensor, scalar: bool = False) -> Plan[Array]:
+        """The array is not to be written to. With `scalar`, a lone number is not a vector."""
         code, shape = tensor.dtype, self.shape(field, tensor.shape)
         data, numbers, in_payload = tensor.data, tensor.numbers, tensor.HasField("payload_offset")
         if bool(data) + bool(numbers) + in_payload > 1:
@@ -79,52 +79,66 @@ class TensorReader:
             )
         if code not in _STORED and (code or data or in_payload):
             raise InvalidRolloutError(field, f"has dtype {code}, which is not a known Dtype")
-        if not data and not in_payload and (numbers or not code):
+        if in_payload:
+            return self._plan_bytes(field, code, shape, tensor.payload_offset)
+        if data or (code and not numbers):
+            self._require(field, shape, len(data), _nbytes(code, shape), "bytes")
+            array = self._plan_bytes(field, code, shape, 0)(memoryview(data))
+        else:
             if not shape and not (scalar and len(numbers) == 1):
                 shape = (len(numbers),)
             self._require(field, shape, len(numbers), math.prod(shape), "numbers")
-            with np.errstate(over="ignore"):
-                dtype = FLOAT32 if code == pb.DTYPE_FLOAT32 else FLOAT64
-                return np.fromiter(numbers, FLOAT64).astype(dtype, copy=False).reshape(shape)
+            dtype = FLOAT32 if code == pb.DTYPE_FLOAT32 else FLOAT64
+            array = as_floats(field, np.fromiter(numbers, FLOAT64), dtype).reshape(shape)
+        return lambda _: array
 
-        count = math.prod(shape)
-        nbytes = count * _STORED[code].itemsize
-        if code == pb.DTYPE_BITS:
-            if field not in _FLAGS:
-                raise InvalidRolloutError(field, "has DTYPE_BITS, which is for flags only")
-            nbytes = (count + 7) // 8
-        buffer: bytes | memoryview = data
-        if in_payload:
-            offset = tensor.payload_offset
-            buffer = self._payload[offset : offset + nbytes]
-        self._require(field, shape, len(buffer), nbytes, "bytes")
-        array = np.frombuffer(buffer, _STORED[code])
-        if code == pb.DTYPE_BITS:
-            array = np.unpackbits(array, None, count, "little").view(BOOL)
-        elif code == pb.DTYPE_BFLOAT16:
-            array = (array.astype(np.uint32) << 16).view(FLOAT32)
-        elif not array.flags.aligned:
-            array = array.copy()
-        return array.reshape(shape)
+    def _plan_bytes(self, field: str, code: int, shape: Shape, offset: int) -> Plan[Array]:
+        if code == pb.DTYPE_BITS and field not in _FLAGS:
+            raise InvalidRolloutError(field, "has DTYPE_BITS, which is for flags only")
+        dtype, nbytes, count = _STORED[code], _nbytes(code, shape), math.prod(shape)
+        too_large = _extent(shape) > self._max_elements
+
+        def read(payload: memoryview) -> Array:
+            buffer = payload[offset : offset + nbytes]
+            if len(buffer) != nbytes or too_large:
+                self._require(field, shape, len(buffer), nbytes, "bytes")
+            if code == pb.DTYPE_BITS:
+                flags = np.unpackbits(np.frombuffer(buffer, dtype), None, count, "little")
+                return np.ndarray(shape, BOOL, flags)
+            array: Array = np.ndarray(shape, dtype, buffer)
+            if code == pb.DTYPE_BFLOAT16:
+                return np.asarray(array.astype(np.uint32) << np.uint32(16)).view(FLOAT32)
+            return array if array.flags.aligned else array.copy()
+
+        return read
 
     @staticmethod
-    def shape(field: str, sizes: Sequence[int]) -> tuple[int, ...]:
+    def shape(field: str, sizes: Sequence[int]) -> Shape:
         if len(sizes) > MAX_AXES:
             raise InvalidRolloutError(field, f"has {len(sizes)} axes; the most is {MAX_AXES}")
         return tuple(sizes[:])
 
-    def require_within_limit(self, field: str, shape: tuple[int, ...]) -> None:
-        # An axis of 0 does not excuse the others: work is also done per trajectory.
-        if (math.prod(shape) or math.prod(filter(None, shape))) > self._max_elements:
+    def require_within_limit(self, field: str, shape: Shape) -> None:
+        if _extent(shape) > self._max_elements:
             raise TooLargeError(
                 field,
                 f"has shape {list(shape)}, over the server's limit of {self._max_elements} steps "
                 "in a message (max_request_steps); send fewer trajectories at a time",
             )
 
-    def _require(self, field: str, shape: tuple[int, ...], got: int, need: int, unit: str) -> None:
+    def _require(self, field: str, shape: Shape, got: int, need: int, unit: str) -> None:
         if got != need:
             raise InvalidRolloutError(
                 field, f"has {got} {unit}, but its shape {list(shape)} needs {need:.16g}"
             )
         self.require_within_limit(field, shape)
+
+
+def _nbytes(code: int, shape: Shape) -> int:
+    count = math.prod(shape)
+    return (count + 7) // 8 if code == pb.DTYPE_BITS else count * _STORED[code].itemsize
+
+
+def _extent(shape: Shape) -> int:
+    """An axis of 0 does not excuse the others: work is also done per trajectory."""
+    return math.prod(filter(None, shape))

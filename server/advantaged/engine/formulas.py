@@ -19,10 +19,7 @@ Outputs = tuple[Array, Array | None]
 def residuals(steps: Steps) -> Array:
     """δ_t = r_t + γ W_t − V_t."""
     values = steps["values"]
-    delta = np.empty(steps.shape, steps.dtype)
-    delta[:-1] = values[1:]
-    steps.with_bootstraps(delta)
-    delta *= steps.setting("gamma")
+    delta = steps.discounted_next(values, steps.setting("gamma"))
     delta -= values  # Before the reward, since large and near values cancel exactly.
     delta += steps["rewards"]
     return delta
@@ -30,8 +27,7 @@ def residuals(steps: Steps) -> Array:
 
 def rewards_to_go(steps: Steps, gamma: float | Array) -> Array:
     """G_t = r_t + γ G_{t+1}, where G after the end of a trace is its bootstrap."""
-    terms = steps.with_bootstraps(np.zeros(steps.shape, steps.dtype))
-    terms *= gamma
+    terms = steps.discounted_next(None, gamma)
     terms += steps["rewards"]
     return scan(terms, steps.decay(gamma))
 

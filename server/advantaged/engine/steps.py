@@ -137,14 +137,24 @@ class Steps:
         array = self.batch.per_step.get(field, self.batch.per_trajectory.get(field))
         return np.nan if array is None else array.reshape(-1)[entries]
 
-    def with_bootstraps(self, next_values: Array) -> Array:
-        """Overwrite `next_values` where a trace ends with the value that it bootstraps from."""
-        flat = next_values.reshape(-1)
+    def discounted_next(self, values: Array | None, gamma: float | Array) -> Array:
+        """γ times the next step's entry of `values`, or times the bootstrap where a trace ends."""
+        early = gamma if isinstance(gamma, float) else 1.0  # A scalar needs no pass of its own.
+        if values is None:
+            after = np.zeros(self.shape, self.dtype)
+        else:
+            after = np.empty(self.shape, self.dtype)
+            np.multiply(values[1:], early, after[:-1])
+        flat = after.reshape(-1)
         for bootstrap in self.bootstraps:
-            flat[bootstrap.steps] = self.bootstrap_values(bootstrap)
+            flat[bootstrap.steps] = np.multiply(
+                self.bootstrap_values(bootstrap), early, dtype=self.dtype
+            )
         for steps in self._terminal:
             flat[steps] = 0
-        return next_values
+        if not isinstance(gamma, float):
+            after *= gamma
+        return after
 
     def in_force(self, bootstrap: Bootstrap) -> Bootstrap:
         """The part of a bootstrap that no episode end overrides, with plain indices."""

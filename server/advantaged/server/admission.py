@@ -68,6 +68,7 @@ class Admission:
     def leave(self, call: Call) -> None:
         self.hold(call, 0)
         self._calls.discard(call)
+        self.report()
         metrics.active_streams.set(len(self._calls))
 
     def admit(self, call: Call, message_bytes: int) -> None:
@@ -85,6 +86,8 @@ class Admission:
     def hold(self, call: Call, nbytes: int) -> None:
         self._held_bytes += nbytes - call.held_bytes
         call.held_bytes = nbytes
+
+    def report(self) -> None:
         metrics.buffered_bytes.set(self._held_bytes)
 
     def evict_stalled(self) -> None:

@@ -142,12 +142,11 @@ class Handlers:
         self._admission.admit(call, len(message))
         work_bytes = session.held_bytes + len(message)
         if work_bytes <= _INLINE_BYTES:
-            answer = _timed(session, message, read_at, series)
+            started_at, answer, answered_at = _timed(session, message)
         else:
             thread = self._large if work_bytes <= _HUGE_BYTES else self._huge
-            answer = await asyncio.wrap_future(
-                thread.submit(_timed, session, message, read_at, series)
-            )
+            work = thread.submit(_timed, session, message)
+            started_at, answer, answered_at = await asyncio.wrap_future(work)
         del message
 
         # Until the responses are taken, gRPC has copies of them, and the client can send ahead.
@@ -163,6 +162,9 @@ class Handlers:
         call.writing_since = None
         self._admission.hold(call, session.held_bytes)
         series.request.observe(time.monotonic() - read_at)
+        self._admission.report()
+        series.queue.observe(started_at - read_at)
+        series.compute.observe(answered_at - started_at)
         if error and not session.survives_refusals:
             if isinstance(session, Chunks):
                 await _linger(context)
@@ -178,9 +180,5 @@ async def _linger(context: Context) -> None:
                 pass
 
 
-def _timed(session: Session, message: bytes, read_at: float, series: MethodMetrics) -> Answer:
-    started_at = time.monotonic()
-    answer = session.answer(message)
-    series.queue.observe(started_at - read_at)
-    series.compute.observe(time.monotonic() - started_at)
-    return answer
+def _timed(session: Session, message: bytes) -> tuple[float, Answer, float]:
+    return time.monotonic(), session.answer(message), time.monotonic()

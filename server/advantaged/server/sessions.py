@@ -9,24 +9,19 @@ from advantaged.model.checks import check
 from advantaged.model.chunks import ChunkChecks
 from advantaged.server.settings import MIB, Limits
 from advantaged.v1 import advantage_pb2 as pb
-from advantaged.wire.estimators import read_estimator
-from advantaged.wire.frames import parse
+from advantaged.wire import incoming
 from advantaged.wire.results import write_error, write_result
 from advantaged.wire.resume import read_resume_state, write_resume_state
-from advantaged.wire.rollouts import read_rollout
-from advantaged.wire.tensors import Style, TensorReader, TensorWriter
+from advantaged.wire.tensors import Style, TensorWriter
 
 _ACKNOWLEDGED = pb.ContinueRolloutResponse(acknowledged=True).SerializeToString()
+_RESPONSE_BYTES = 2 * MIB  # Of chunks, whose results are about half as large.
 
 
 class Answer(NamedTuple):
     responses: list[bytes]
     steps: int = 0
     refusal: InvalidRolloutError | None = None
-
-
-def _style(compact: bool, rollout: pb.Rollout) -> Style:
-    return Style.PAYLOAD if compact else Style.NUMBERS if rollout.rewards.numbers else Style.DATA
 
 
 class Batches:
@@ -36,30 +31,25 @@ class Batches:
     held_bytes = 0
 
     def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+        self._decode = incoming.batch_decoder(limits.max_request_steps)
 
     def answer(self, message: bytes) -> Answer:
         try:
-            return self._compute(message)
+            return self._compute(self._decode(message))
         except InvalidRolloutError as error:
             response = pb.ComputeStreamResponse(error=write_error(error))
             responses = [response.SerializeToString()] if self.survives_refusals else []
-            return Answer(responses, refusal=error.with_traceback(None))
+            return Answer(responses, refusal=_bare(error))
 
-    def _compute(self, message: bytes) -> Answer:
-        request, payload = parse(pb.ComputeStreamRequest, message)
-        reader = TensorReader(payload, self._limits.max_request_steps)
-        estimator = read_estimator(request.estimator, reader)
-        rollout, lengths = read_rollout(request.rollout, reader)
-        batch, layout = check(rollout, estimator, lengths=lengths)
+    def _compute(self, request: incoming.BatchRequest) -> Answer:
+        batch, layout = check(request.rollout, request.estimator, lengths=request.lengths)
         try:
             answer = estimate(batch)
         except InvalidRolloutError as error:
             raise layout.locate(error) from None
-        response = pb.ComputeStreamResponse()
-        writer = TensorWriter(_style(request.compact, request.rollout))
-        write_result(response.result, answer, batch, layout, writer, request.normalize)
-        return Answer([writer.frame(response.SerializeToString())], batch.size)
+        writer = TensorWriter(request.style)
+        result = write_result(answer, batch, layout, writer, request.normalize)
+        return Answer([writer.frame(pb.ComputeStreamResponse, ("result", result))], batch.size)
 
 
 class OneBatch(Batches):
@@ -75,8 +65,8 @@ class Chunks:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
+        self._decode = incoming.continuing_decoder(limits.max_request_steps)
         self._rollout: Continuation | None = None
-        self._compact = False
         self._style = Style.DATA
         self._start_bytes = 0
 
@@ -93,58 +83,56 @@ class Chunks:
             released = self._take(message)
         except InvalidRolloutError as error:
             response = pb.ContinueRolloutResponse(error=write_error(error))
-            return Answer([response.SerializeToString()], refusal=error.with_traceback(None))
+            return Answer([response.SerializeToString()], refusal=_bare(error))
         if not released:
             return Answer([_ACKNOWLEDGED])
         return Answer(self._encode(released), sum(chunk.batch.size for chunk, _ in released))
 
     def _take(self, message: bytes) -> Released:
-        request, payload = parse(pb.ContinueRolloutRequest, message)
-        reader = TensorReader(payload, self._limits.max_request_steps)
-        kind = request.WhichOneof("kind")
-        if kind == "start" and self._rollout is None:
-            self._start(request.start, reader)
-            return []
-        if kind in ("start", None) or self._rollout is None:
-            raise InvalidRolloutError("start", "must come first, once; then chunks and flushes")
-        if kind == "flush":
-            given = request.flush.HasField("last_values")
-            tensor = request.flush.last_values
-            return self._rollout.flush(reader.read("last_values", tensor, True) if given else None)
-        self._style = _style(self._compact, request.chunk)
+        rollout = self._rollout
         try:
-            chunk, lengths = read_rollout(request.chunk, reader)
-            if lengths is not None:
-                raise InvalidRolloutError("lengths", "cannot be set on a chunk; use a mask")
+            request = self._decode(message)
         except InvalidRolloutError as error:
-            raise error.within(self._rollout.received.chunks, "chunk") from None
-        return self._rollout.push(chunk)
+            raise error.within(rollout.received.chunks, "chunk") if rollout else error from None
+        if rollout is None and isinstance(request, incoming.Start):
+            self._start(request)
+            return []
+        if rollout and isinstance(request, incoming.Chunk):
+            if self._style is not Style.PAYLOAD:
+                self._style = request.style
+            return rollout.push(request.rollout)
+        if rollout and isinstance(request, incoming.Flush):
+            return rollout.flush(request.last_values)
+        raise InvalidRolloutError("start", "must come first, once; then chunks and flushes")
 
-    def _start(self, start: pb.Start, reader: TensorReader) -> None:
-        batch_shape = reader.shape("batch_shape", start.batch_shape)
-        reader.require_within_limit("batch_shape", batch_shape)
-        estimator = read_estimator(start.estimator, reader)
-        position = Position(*read_resume_state(start.resume_state, batch_shape))
+    def _start(self, start: incoming.Start) -> None:
+        position = Position(*read_resume_state(start.resume_state, start.batch_shape))
         checks = ChunkChecks(
-            estimator,
-            batch_shape,
-            start.lookahead if start.HasField("lookahead") else None,
-            position.autoreset,
+            start.estimator, start.batch_shape, start.lookahead, position.autoreset
         )
         self._rollout = Continuation(checks, position, self._limits.max_stream_buffer_bytes)
-        self._compact = start.compact
-        self._start_bytes = sum(array.nbytes for array in estimator.arrays.values())
+        self._style = Style.PAYLOAD if start.compact else Style.DATA
+        self._start_bytes = sum(array.nbytes for array in start.estimator.arrays.values())
 
     def _encode(self, released: Released) -> list[bytes]:
         """The results, in responses of moderate size."""
         responses = []
-        response, writer, size = pb.ContinueRolloutResponse(), TensorWriter(self._style), 0
+        results, writer, size = [], TensorWriter(self._style), 0
         for number, (chunk, answer) in enumerate(released, 1):
-            write_result(response.results.add(), answer, chunk.batch, chunk.layout, writer)
+            results.append(write_result(answer, chunk.batch, chunk.layout, writer))
             size += chunk.nbytes
-            response.acknowledged = number == len(released)
-            if response.acknowledged or size > MIB // 2:
-                response.resume_state = write_resume_state(*chunk.after)
-                responses.append(writer.frame(response.SerializeToString()))
-                response, writer, size = pb.ContinueRolloutResponse(), TensorWriter(self._style), 0
+            if (last := number == len(released)) or size > _RESPONSE_BYTES:
+                response = writer.frame(
+                    pb.ContinueRolloutResponse,
+                    ("results", tuple(results)),
+                    ("acknowledged", last),
+                    ("resume_state", write_resume_state(*chunk.after)),
+                )
+                responses.append(response)
+                results, writer, size = [], TensorWriter(self._style), 0
         return responses
+
+
+def _bare(error: InvalidRolloutError) -> InvalidRolloutError:
+    """Without the tracebacks, which would keep the request's arrays alive."""
+    return error.at(error.index)

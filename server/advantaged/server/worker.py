@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable
 
 import grpc
-import numpy as np
 import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -16,7 +15,8 @@ from advantaged.server import metrics
 from advantaged.server.admission import WINDOW_BYTES, Admission
 from advantaged.server.handlers import Handlers
 from advantaged.server.security import Security
-from advantaged.server.settings import MIB, Settings, StartupError
+from advantaged.server.settings import Settings, StartupError
+from advantaged.wire.allocator import reuse_large_buffers
 from advantaged.wire.protocol import KEEPALIVE_MS, SERVICE
 
 _HOUSEKEEPING_SECONDS = 0.5
@@ -33,9 +33,7 @@ def run_worker(
     parent_fd: int | None = None,
 ) -> None:
     """Serve until SIGTERM or SIGINT, or until `parent_fd` closes."""
-    # Freeing one large block makes glibc keep smaller ones for reuse. Otherwise every message
-    # pays page faults for its buffers, which costs more than the maths.
-    np.empty(16 * MIB, np.uint8)
+    reuse_large_buffers()
     uvloop.run(_serve(settings, security, on_serving, on_stopping, parent_fd))
 
 
@@ -119,4 +117,5 @@ async def _keep_house(admission: Admission) -> None:
     while True:
         await asyncio.sleep(_HOUSEKEEPING_SECONDS)
         metrics.heartbeat.set_to_current_time()
+        admission.report()
         admission.evict_stalled()
