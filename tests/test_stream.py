@@ -76,7 +76,8 @@ def test_a_chunk_is_released_when_it_is_ready_and_no_sooner(problem, lookahead):
     continuation = Continuation(ChunkChecks(estimator, batch_shape, lookahead), Position(), 1 << 30)
     released = held_rows = 0
     for number, (start, stop) in enumerate(spans, 1):
-        released += len(continuation.push(rows(rollout, start, stop)))
+        continuation.add(rows(rollout, start, stop))
+        released += len(continuation.ready())
         so_far = rows(rollout, 0, stop)
         running = [
             episode.rows[-lookahead:][0]

@@ -144,7 +144,7 @@ class ContinuingRollout:
             assert self._start is not None
             self._delivery.settle(len(estimates))
             self._delivery.opening = resuming(self._start, resume_state)
-        if acknowledged:
+        for _ in range(acknowledged):
             self._delivery.acknowledge()
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,12 +13,15 @@ from advantaged.client.network import network_loop
 from advantaged.client.waiting import Mailbox
 from advantaged.model import AdvantagedError, TooLargeError
 from advantaged.wire import protocol
+from advantaged.wire.outgoing import sequence_request
 
 if TYPE_CHECKING:
     from advantaged.client.connection import Connection
 
 # A stream stays with its replica, so each is replaced now and then to let the balancer choose.
 _LIFETIME_SECONDS = {"ComputeStream": 5.0, "ContinueRollout": 30.0}
+_SEQUENCE_BYTES = 1 << 20
+_SEQUENCE_OVERHEAD_BYTES = _SEQUENCE_BYTES // protocol.MAX_SEQUENCE_REQUESTS
 
 
 class Limits(NamedTuple):
@@ -59,7 +63,8 @@ class Link:
         self.mailbox = mailbox
         self._connection = connection
         self._method = method
-        self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self._outbox: deque[bytes | None] = deque()
+        self._posted = asyncio.Event()
         self._stale_at = float("inf")
         self._task: asyncio.Task[None] | None = None
         self._expiry: asyncio.TimerHandle | None = None
@@ -71,11 +76,11 @@ class Link:
         return time.monotonic() > self._stale_at
 
     def send(self, message: bytes) -> None:
-        self._loop.call_soon_threadsafe(self._outbox.put_nowait, message)
+        self._loop.call_soon_threadsafe(self._post, message)
 
     def finish(self) -> None:
         """Say that nothing more will be sent."""
-        self._loop.call_soon_threadsafe(self._outbox.put_nowait, None)
+        self._loop.call_soon_threadsafe(self._post, None)
 
     def cancel(self) -> None:
         self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
@@ -133,10 +138,33 @@ class Link:
             self.mailbox.put((self, None))
         return accepted
 
+    def _post(self, message: bytes | None) -> None:
+        self._outbox.append(message)
+        self._posted.set()
+
+    async def _next_message(self) -> bytes | None:
+        """The next message. Chunks that have piled up go together."""
+        outbox, limits = self._outbox, self._connection.limits
+        while not outbox:
+            self._posted.clear()
+            await self._posted.wait()
+        first = outbox.popleft()
+        if first is None or self._method != "ContinueRollout" or limits is None:
+            return first
+        room = min(_SEQUENCE_BYTES, limits.message_bytes, limits.request_steps) - len(first)
+        together = [first]
+        while outbox and (following := outbox[0]) is not None:
+            room -= len(following) + _SEQUENCE_OVERHEAD_BYTES
+            if room < 0:
+                break
+            together.append(following)
+            outbox.popleft()
+        return sequence_request(together) if len(together) > 1 else first
+
     async def _write(self, call: Any) -> None:
         # Reading tells why a call has failed.
         with suppress(grpc.RpcError, asyncio.InvalidStateError):
-            while (message := await self._outbox.get()) is not None:
+            while (message := await self._next_message()) is not None:
                 limits = self._connection.limits
                 if limits and (excess := limits.excess(len(message), 0)):
                     self._refusal = TooLargeError("message", excess)

@@ -18,7 +18,7 @@ else:
     from uvloop import new_event_loop
 
 # gRPC's fork support restarts its threads in a forked child, and about one such child in four then
-# aborts, even if it never uses gRPC, as a data loader's worker does not. gRPC reads this on first use.
+# aborts, even one that never uses gRPC, like a data loader's worker. gRPC reads this on first use.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 _lock = threading.Lock()

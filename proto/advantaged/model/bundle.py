@@ -28,6 +28,8 @@ _ABSENT = {
 
 def concatenate(parts: Sequence[dict[str, Array]], sizes: Sequence[int]) -> dict[str, Array]:
     """Join fields along their first axis, of which each part has `sizes` entries."""
+    if len(parts) == 1:
+        return parts[0]
     joined = {}
     for name, like in {name: array for part in parts for name, array in part.items()}.items():
         joined[name] = np.concatenate(

@@ -928,6 +928,28 @@ class Flush(google.protobuf.message.Message):
 global___Flush = Flush
 
 @typing.final
+class Sequence(google.protobuf.message.Message):
+    """Requests that were waiting to be sent together."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: builtins.int
+    @property
+    def requests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tensor]:
+        """At most 1024 serialized ContinueRolloutRequests, each a vector of DTYPE_UINT8 and none a
+        sequence itself. Only the last may be a flush.
+        """
+
+    def __init__(
+        self,
+        *,
+        requests: collections.abc.Iterable[global___Tensor] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["requests", b"requests"]) -> None: ...
+
+global___Sequence = Sequence
+
+@typing.final
 class ContinueRolloutRequest(google.protobuf.message.Message):
     """One message of a continuing rollout."""
 
@@ -937,6 +959,7 @@ class ContinueRolloutRequest(google.protobuf.message.Message):
     START_FIELD_NUMBER: builtins.int
     CHUNK_FIELD_NUMBER: builtins.int
     FLUSH_FIELD_NUMBER: builtins.int
+    SEQUENCE_FIELD_NUMBER: builtins.int
     payload: builtins.bytes
     """Bytes that tensors point into with `payload_offset`. Optional: it saves copies."""
     @property
@@ -953,6 +976,10 @@ class ContinueRolloutRequest(google.protobuf.message.Message):
     def flush(self) -> global___Flush:
         """Answer everything now."""
 
+    @property
+    def sequence(self) -> global___Sequence:
+        """Several requests at once. Optional: it saves messages when chunks are small."""
+
     def __init__(
         self,
         *,
@@ -960,16 +987,17 @@ class ContinueRolloutRequest(google.protobuf.message.Message):
         start: global___Start | None = ...,
         chunk: global___Rollout | None = ...,
         flush: global___Flush | None = ...,
+        sequence: global___Sequence | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "flush", b"flush", "kind", b"kind", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "flush", b"flush", "kind", b"kind", "payload", b"payload", "start", b"start"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["start", "chunk", "flush"] | None: ...
+    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "flush", b"flush", "kind", b"kind", "sequence", b"sequence", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "flush", b"flush", "kind", b"kind", "payload", b"payload", "sequence", b"sequence", "start", b"start"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["start", "chunk", "flush", "sequence"] | None: ...
 
 global___ContinueRolloutRequest = ContinueRolloutRequest
 
 @typing.final
 class ContinueRolloutResponse(google.protobuf.message.Message):
-    """Every request is followed by one or more of these."""
+    """Every message is followed by one or more of these."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -980,8 +1008,8 @@ class ContinueRolloutResponse(google.protobuf.message.Message):
     ERROR_FIELD_NUMBER: builtins.int
     payload: builtins.bytes
     """With `compact`, the bytes that tensors point into."""
-    acknowledged: builtins.bool
-    """Set on the last response to each request."""
+    acknowledged: builtins.int
+    """On the last response to each message, the number of requests in it: 1, unless a sequence."""
     resume_state: builtins.bytes
     """Set with `results`: what Start needs to go on after them. Opaque."""
     @property
@@ -997,7 +1025,7 @@ class ContinueRolloutResponse(google.protobuf.message.Message):
         *,
         payload: builtins.bytes = ...,
         results: collections.abc.Iterable[global___Result] | None = ...,
-        acknowledged: builtins.bool = ...,
+        acknowledged: builtins.int = ...,
         resume_state: builtins.bytes = ...,
         error: global___Error | None = ...,
     ) -> None: ...

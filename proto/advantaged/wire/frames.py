@@ -88,13 +88,13 @@ class Decoder(Generic[T]):
         self._plan = plan
         self._remembered_plan = lru_cache(_REMEMBERED)(plan)
 
-    def __call__(self, data: bytes) -> T:
+    def __call__(self, data: bytes | memoryview) -> T:
         payload, rest = _split(data)
         plan = self._remembered_plan if len(rest) <= _REMEMBERED_BYTES else self._plan
         return plan(rest)(payload)
 
 
-def _split(data: bytes) -> tuple[memoryview, bytes]:
+def _split(data: bytes | memoryview) -> tuple[memoryview, bytes]:
     """A leading payload, if there is one, and the rest of the message."""
     if data and data[0] == _TAG:
         size = 0
@@ -103,6 +103,6 @@ def _split(data: bytes) -> tuple[memoryview, bytes]:
             if byte < 128:
                 stop = count + 2 + size
                 if size and stop <= len(data):
-                    return memoryview(data)[count + 2 : stop], data[stop:]
+                    return memoryview(data)[count + 2 : stop], bytes(data[stop:])
                 break
-    return memoryview(b""), data
+    return memoryview(b""), bytes(data)

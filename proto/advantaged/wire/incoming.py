@@ -9,6 +9,7 @@ from advantaged.model.layout import Shape
 from advantaged.v1 import advantage_pb2 as pb
 from advantaged.wire.estimators import plan_estimator
 from advantaged.wire.frames import Decoder, Plan
+from advantaged.wire.protocol import MAX_SEQUENCE_REQUESTS
 from advantaged.wire.rollouts import plan_rollout
 from advantaged.wire.tensors import Style, TensorReader
 
@@ -38,13 +39,20 @@ class Flush(NamedTuple):
     last_values: Array | None
 
 
+class Sequence(NamedTuple):
+    requests: list[memoryview]
+
+
+Continuing = Start | Chunk | Flush | Sequence | None
+
+
 @cache
 def batch_decoder(max_steps: int) -> Decoder[BatchRequest]:
     return Decoder(pb.ComputeStreamRequest, partial(_plan_batch, TensorReader(max_steps)))
 
 
 @cache
-def continuing_decoder(max_steps: int) -> Decoder[Start | Chunk | Flush | None]:
+def continuing_decoder(max_steps: int) -> Decoder[Continuing]:
     return Decoder(pb.ContinueRolloutRequest, partial(_plan_continuing, TensorReader(max_steps)))
 
 
@@ -60,9 +68,7 @@ def _plan_batch(tensors: TensorReader, request: pb.ComputeStreamRequest) -> Plan
     return lambda payload: BatchRequest(estimator(payload), *rollout(payload), normalize, style)
 
 
-def _plan_continuing(
-    tensors: TensorReader, request: pb.ContinueRolloutRequest
-) -> Plan[Start | Chunk | Flush | None]:
+def _plan_continuing(tensors: TensorReader, request: pb.ContinueRolloutRequest) -> Plan[Continuing]:
     match request.WhichOneof("kind"):
         case "start":
             start = request.start
@@ -82,4 +88,21 @@ def _plan_continuing(
             return lambda payload: Flush(last_values(payload))
         case "flush":
             return lambda _: Flush(None)
+        case "sequence":
+            parts = request.sequence.requests
+            if not 0 < len(parts) <= MAX_SEQUENCE_REQUESTS or any(
+                part.dtype != pb.DTYPE_UINT8 or len(part.shape) != 1 or part.numbers
+                for part in parts
+            ):
+                problem = f"must hold 1 to {MAX_SEQUENCE_REQUESTS} vectors of DTYPE_UINT8"
+                raise InvalidRolloutError("sequence", problem)
+            reads = [TensorReader().plan("sequence", part) for part in parts]
+            in_payload = sum(part.shape[0] for part in parts if not part.data)
+
+            def read(payload: memoryview) -> Sequence:
+                if in_payload > len(payload):  # Parts that overlap would multiply the work.
+                    raise InvalidRolloutError("sequence", "claims more bytes than were sent")
+                return Sequence([read_part(payload).data for read_part in reads])
+
+            return read
     return lambda _: None

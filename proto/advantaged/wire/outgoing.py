@@ -1,5 +1,7 @@
 """The messages that our clients send, and the responses that they read."""
 
+import numpy as np
+
 from advantaged.model.arrays import Array
 from advantaged.model.batch import Batch, Estimate
 from advantaged.v1 import advantage_pb2 as pb
@@ -48,6 +50,12 @@ def flush_request(last_values: Array | None) -> bytes:
     return tensors.frame(pb.ContinueRolloutRequest, ("flush", flush))
 
 
+def sequence_request(requests: list[bytes]) -> bytes:
+    tensors = TensorWriter()
+    parts = tuple(tensors.write(np.frombuffer(request, np.uint8)) for request in requests)
+    return tensors.frame(pb.ContinueRolloutRequest, ("sequence", Fields([("requests", parts)])))
+
+
 def _plan_batch_response(response: pb.ComputeStreamResponse) -> Plan[Estimate]:
     if response.HasField("error"):
         raise read_error(response.error)
@@ -56,8 +64,8 @@ def _plan_batch_response(response: pb.ComputeStreamResponse) -> Plan[Estimate]:
 
 def _plan_chunk_response(
     response: pb.ContinueRolloutResponse,
-) -> Plan[tuple[list[Estimate], bool, bytes]]:
-    """The results, whether a request is acknowledged, and the state to resume from."""
+) -> Plan[tuple[list[Estimate], int, bytes]]:
+    """The results, how many requests are acknowledged, and the state to resume from."""
     if response.HasField("error"):
         raise read_error(response.error)
     plans = [plan_estimate(result) for result in response.results]

@@ -12,6 +12,8 @@ SPLITS_HEADER = "advantaged-splits"
 # The trailer of a call that the server itself refused. INTERNAL without it is a transport fault.
 REASON_TRAILER = "advantaged-reason"
 
+MAX_SEQUENCE_REQUESTS = 1024
+
 KEEPALIVE_MS = 4000
 """How often a client pings, and how long it waits for the answer."""
 

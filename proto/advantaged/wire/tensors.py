@@ -28,6 +28,7 @@ _WRITTEN = {
     FLOAT32: pb.DTYPE_FLOAT32,
     FLOAT64: pb.DTYPE_FLOAT64,
     np.dtype(np.int64): pb.DTYPE_INT64,
+    np.dtype(np.uint8): pb.DTYPE_UINT8,
     BOOL: pb.DTYPE_UINT8,
 }
 _FLAGS = ("terminated", "truncated", "mask", "starts_with_reset")
@@ -55,7 +56,7 @@ class TensorWriter(Payload):
             elements = "numbers", array.astype(FLOAT64).ravel().tolist()
         elif self.style is Style.DATA:
             elements = "data", array.astype(_STORED[code], copy=False).tobytes()
-        elif code == pb.DTYPE_UINT8:
+        elif array.dtype.kind == "b":
             code = pb.DTYPE_BITS
             elements = "payload_offset", self.add(np.packbits(contiguous(array), None, "little"))
         else:

@@ -52,7 +52,8 @@ class Continuation:
         self.rows = self.nbytes = 0
         self._next_try_rows = self._next_try_bytes = 0
 
-    def push(self, rollout: Rollout) -> Released:
+    def add(self, rollout: Rollout) -> int:
+        """Take the next chunk, and return its number of steps."""
         number = self.received.chunks
         try:
             batch, layout = self._checks.check(rollout)
@@ -64,8 +65,13 @@ class Continuation:
         self.chunks.append(chunk)
         self.rows += layout.length
         self.nbytes += chunk.nbytes
+        return batch.size
+
+    def ready(self) -> Released:
+        """The chunks that can be answered now."""
         # Trying only after the buffer has grown by a factor keeps the total work linear.
-        if self.rows < self._next_try_rows and self.nbytes < self._next_try_bytes:
+        due = self.rows >= self._next_try_rows or self.nbytes >= self._next_try_bytes
+        if not due or not self.chunks:
             return []
         return self._release(flush=False, last_values=None)
 
@@ -165,13 +171,14 @@ class Continuation:
 
         # Held back are the last `lookahead` steps of each running episode.
         stride = steps.shape[1]
-        ends = np.flatnonzero(steps.decay(1) == 0)
-        ends = np.setdiff1d(ends, tails, assume_unique=True)
+        ends = steps.episode_ends()
         if steps.offsets is None:
             episode_start = np.zeros(stride, int)
-            np.maximum.at(episode_start, ends % stride, ends // stride + 1)
+            rows, columns = np.divmod(ends, stride)
+            np.maximum.at(episode_start, columns, rows + 1)
             held = np.maximum(episode_start[running], self.rows - int(min(lookahead, self.rows)))
         else:
+            ends.sort()
             previous = np.concatenate([[-1], ends])[ends.searchsorted(tails)]
             episode_start = np.maximum(previous + 1, steps.offsets[running])
             first = np.maximum(episode_start, tails + 1 - int(min(lookahead, self.rows)))

@@ -24,7 +24,7 @@ class Steps:
     """A batch's valid steps as [T, N] arrays in which each step is followed by the one below it.
 
     Rows with no mask stay as they are. Anything else becomes one column, with trajectories end to
-    end and masked steps left out. A trace stops at `ends`; single indices are into flat arrays.
+    end and masked steps left out. A single index is into the flat array.
     """
 
     def __init__(self, batch: Batch) -> None:
@@ -156,6 +156,11 @@ class Steps:
             after *= gamma
         return after
 
+    def episode_ends(self) -> Array:
+        """The steps that end an episode whose bootstrap is known, in no order."""
+        ends: list[Any] = [*self._terminal, *(other.steps for other in self.bootstraps[1:])]
+        return np.concatenate([np.empty(0, int), *ends])
+
     def in_force(self, bootstrap: Bootstrap) -> Bootstrap:
         """The part of a bootstrap that no episode end overrides, with plain indices."""
         if bootstrap is not self._tails:
@@ -165,8 +170,7 @@ class Steps:
             entries = np.arange(self.shape[1])
             steps = self.batch.size - self.shape[1] + entries
         ended = np.zeros(self.shape, bool).reshape(-1)
-        for ends in (*self._terminal, *(other.steps for other in self.bootstraps[1:])):
-            ended[ends] = True
+        ended[self.episode_ends()] = True
         running = ~ended[steps]
         return Bootstrap(steps[running], field, entries[running])
 

@@ -1,10 +1,11 @@
 """What each RPC does with a message: decode, check, estimate, encode. Bytes in, bytes out."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from advantaged.engine.batches import estimate
 from advantaged.engine.continuation import Continuation, Position, Released
-from advantaged.model import InvalidRolloutError
+from advantaged.model import InvalidRolloutError, TooLargeError
 from advantaged.model.checks import check
 from advantaged.model.chunks import ChunkChecks
 from advantaged.server.settings import MIB, Limits
@@ -14,7 +15,6 @@ from advantaged.wire.results import write_error, write_result
 from advantaged.wire.resume import read_resume_state, write_resume_state
 from advantaged.wire.tensors import Style, TensorWriter
 
-_ACKNOWLEDGED = pb.ContinueRolloutResponse(acknowledged=True).SerializeToString()
 _RESPONSE_BYTES = 2 * MIB  # Of chunks, whose results are about half as large.
 
 
@@ -80,30 +80,50 @@ class Chunks:
 
     def answer(self, message: bytes) -> Answer:
         try:
-            released = self._take(message)
+            request = self._read(message)
+            if isinstance(request, incoming.Sequence):
+                count, released = (
+                    len(request.requests),
+                    self._take(map(self._read, request.requests)),
+                )
+            else:
+                count, released = 1, self._take([request])
         except InvalidRolloutError as error:
             response = pb.ContinueRolloutResponse(error=write_error(error))
             return Answer([response.SerializeToString()], refusal=_bare(error))
         if not released:
-            return Answer([_ACKNOWLEDGED])
-        return Answer(self._encode(released), sum(chunk.batch.size for chunk, _ in released))
+            return Answer([pb.ContinueRolloutResponse(acknowledged=count).SerializeToString()])
+        return Answer(self._encode(released, count), sum(chunk.batch.size for chunk, _ in released))
 
-    def _take(self, message: bytes) -> Released:
-        rollout = self._rollout
+    def _read(self, message: bytes | memoryview) -> incoming.Continuing:
         try:
-            request = self._decode(message)
+            return self._decode(message)
         except InvalidRolloutError as error:
-            raise error.within(rollout.received.chunks, "chunk") if rollout else error from None
-        if rollout is None and isinstance(request, incoming.Start):
-            self._start(request)
-            return []
-        if rollout and isinstance(request, incoming.Chunk):
-            if self._style is not Style.PAYLOAD:
-                self._style = request.style
-            return rollout.push(request.rollout)
-        if rollout and isinstance(request, incoming.Flush):
-            return rollout.flush(request.last_values)
-        raise InvalidRolloutError("start", "must come first, once; then chunks and flushes")
+            if self._rollout is None:
+                raise
+            raise error.within(self._rollout.received.chunks, "chunk") from None
+
+    def _take(self, requests: Iterable[incoming.Continuing]) -> Released:
+        flushed, steps = None, 0
+        for request in requests:
+            match request, self._rollout, flushed:
+                case incoming.Start() as start, None, None:
+                    self._start(start)
+                case incoming.Chunk() as chunk, Continuation() as rollout, None:
+                    if self._style is not Style.PAYLOAD:
+                        self._style = chunk.style
+                    steps += rollout.add(chunk.rollout)
+                    if steps > self._limits.max_request_steps:
+                        raise TooLargeError("sequence", "is over the limit max_request_steps")
+                case incoming.Flush() as flush, Continuation() as rollout, None:
+                    flushed = rollout.flush(flush.last_values)
+                case _:
+                    raise InvalidRolloutError(
+                        "start",
+                        "must come first, once; then chunks, and flushes that end a message",
+                    )
+        assert self._rollout is not None
+        return self._rollout.ready() if flushed is None else flushed
 
     def _start(self, start: incoming.Start) -> None:
         position = Position(*read_resume_state(start.resume_state, start.batch_shape))
@@ -114,7 +134,7 @@ class Chunks:
         self._style = Style.PAYLOAD if start.compact else Style.DATA
         self._start_bytes = sum(array.nbytes for array in start.estimator.arrays.values())
 
-    def _encode(self, released: Released) -> list[bytes]:
+    def _encode(self, released: Released, requests: int) -> list[bytes]:
         """The results, in responses of moderate size."""
         responses = []
         results, writer, size = [], TensorWriter(self._style), 0
@@ -125,7 +145,7 @@ class Chunks:
                 response = writer.frame(
                     pb.ContinueRolloutResponse,
                     ("results", tuple(results)),
-                    ("acknowledged", last),
+                    ("acknowledged", requests if last else 0),
                     ("resume_state", write_resume_state(*chunk.after)),
                 )
                 responses.append(response)
