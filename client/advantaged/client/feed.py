@@ -12,17 +12,11 @@ from collections.abc import AsyncIterable, Iterable
 
 from advantaged.client.waiting import Mailbox
 from advantaged.model import Estimator, Rollout
-from advantaged.model.batch import Batch
+from advantaged.model.bundle import Member
 from advantaged.model.checks import check, require_estimator
-from advantaged.model.layout import Layout
-
-SMALL_STEPS = 16384
-"""Rollouts up to this size are packed, ready to be bundled."""
 
 # How far the source is read ahead: so many rollouts or steps, but always two rollouts.
 _AHEAD_ROLLOUTS, _AHEAD_STEPS = 128, 1 << 20
-
-Member = tuple[Batch, Layout]
 
 
 class Feed:
@@ -71,7 +65,7 @@ class Feed:
         return full and not self._stopped
 
     def _add(self, rollout: Rollout) -> None:
-        batch, layout = check(rollout, self._estimator, pack_up_to=SMALL_STEPS)
+        batch, layout = check(rollout, self._estimator)
         self._read += 1
         self._read_steps += batch.size
         self.ready.append((batch.copy(), layout))  # The source may reuse its arrays.

@@ -4,13 +4,14 @@ from collections import deque
 from collections.abc import AsyncIterable, Iterable
 
 from advantaged.client.connection import Connection
-from advantaged.client.feed import SMALL_STEPS, Feed, Member
+from advantaged.client.feed import Feed
 from advantaged.client.jobs import Exchange, Job
 from advantaged.client.waiting import Mailbox, Waits
 from advantaged.model import AdvantagedError, Estimator, InvalidRolloutError, Result, Rollout
 from advantaged.model.batch import Batch
-from advantaged.model.bundle import Bundle
+from advantaged.model.bundle import Bundle, Member
 
+_SMALL_STEPS = 16384
 _BUNDLE_ROLLOUTS, _BUNDLE_STEPS = 48, 1 << 16
 _JOBS_IN_FLIGHT = 4
 
@@ -101,6 +102,6 @@ class Pipeline:
 
 def _kind(batch: Batch) -> tuple[object, ...]:
     """Equal for batches that can be bundled; empty for one that goes alone."""
-    if batch.size > SMALL_STEPS:
+    if batch.size > _SMALL_STEPS:
         return ()
     return batch.dtype, batch.autoreset, "values" in batch.per_step

@@ -128,6 +128,13 @@ def copy_into(target: Array, source: Array) -> None:
     target[...] = source
 
 
+def snapshot(array: Array) -> Array:
+    """A copy, not to be written to. A small one keeps the GIL, whose handover would cost more."""
+    if array.size > 65536 or array.dtype.kind == "O":
+        return array.copy()
+    return np.ndarray(array.shape, array.dtype, array.tobytes())
+
+
 def contiguous(array: Array) -> Array:
     if array.flags.c_contiguous:
         return array

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from advantaged.model.arrays import Array, DType
+from advantaged.model.arrays import Array, DType, snapshot
 from advantaged.model.estimators import Estimator
 from advantaged.model.layout import Layout
 from advantaged.model.moments import Moments
@@ -60,6 +60,10 @@ class Batch:
         trajectory = int(np.searchsorted(self.offsets, flat_index, "right")) - 1
         return flat_index - int(self.offsets[trajectory]), trajectory
 
+    def pack(self, setting: Array) -> Array:
+        """One of the estimator's arrays, as the packed form has it."""
+        return np.broadcast_to(setting, self.shape).T.ravel()
+
     def packed(self) -> "Batch":
         if self.lengths is not None:
             return self
@@ -68,14 +72,14 @@ class Batch:
             self.per_trajectory,
             np.full(self.shape[1], self.shape[0]),
             self.autoreset,
-            self.estimator.with_arrays(lambda _, a: np.broadcast_to(a, self.shape).T.ravel()),
+            self.estimator.with_arrays(lambda _, array: self.pack(array)),
         )
 
     def copy(self) -> "Batch":
         """A batch that no longer depends on the caller's memory."""
         return Batch(
-            {name: array.copy() for name, array in self.per_step.items()},
-            {name: array.copy() for name, array in self.per_trajectory.items()},
+            {name: snapshot(array) for name, array in self.per_step.items()},
+            {name: snapshot(array) for name, array in self.per_trajectory.items()},
             self.lengths,
             self.autoreset,
             self.estimator,

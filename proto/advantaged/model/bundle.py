@@ -1,6 +1,7 @@
 """Many rollouts computed as one batch."""
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Self
 
 import numpy as np
@@ -51,28 +52,33 @@ def require_alike(batch: Batch, has_values: bool, autoreset: str | None) -> None
         raise InvalidRolloutError("autoreset", f"is {batch.autoreset!r} but was {autoreset!r}")
 
 
-class Bundle:
-    """One or more packed batches, end to end."""
+Member = tuple[Batch, Layout]
+"""A checked rollout whose batch is a copy."""
 
-    def __init__(self, members: Sequence[tuple[Batch, Layout]]) -> None:
-        batches = [batch for batch, _ in members]
+
+class Bundle:
+    """One or more rollouts, packed end to end. Neighbours of one form are rearranged together."""
+
+    def __init__(self, members: Sequence[Member]) -> None:
         self._members = members
-        self._sizes = [batch.size for batch in batches]
+        self._sizes = [batch.size for batch, _ in members]
         self._counts = [layout.trajectories for _, layout in members]
+        self._runs = [[*run] for _, run in groupby(members, _form)]
+        parts = [_pack([batch for batch, _ in run]) for run in self._runs]
         self.batch = Batch(
-            concatenate([batch.per_step for batch in batches], self._sizes),
-            concatenate([batch.per_trajectory for batch in batches], self._counts),
+            concatenate([part.per_step for part in parts], [part.size for part in parts]),
+            concatenate([p.per_trajectory for p in parts], [p.trajectories for p in parts]),
             np.repeat([layout.length for _, layout in members], self._counts),
-            next((batch.autoreset for batch in batches if batch.autoreset), None),
-            batches[0].estimator.with_arrays(
-                lambda name, _: np.concatenate([b.estimator.arrays[name] for b in batches])
+            next((part.autoreset for part in parts if part.autoreset), None),
+            parts[0].estimator.with_arrays(
+                lambda name, _: np.concatenate([part.estimator.arrays[name] for part in parts])
             ),
         )
 
     @classmethod
     def of_episodes(cls, rollouts: Iterable[Rollout], estimator: Estimator) -> Self | None:
         """The checked rollouts of one `compute_episodes`, or None if there are none."""
-        members: list[tuple[Batch, Layout]] = []
+        members: list[Member] = []
         autoreset = None
         for position, rollout in enumerate(rollouts):
             try:
@@ -95,7 +101,7 @@ class Bundle:
         return self._members[position][1].locate(error).within(position)
 
     def results(self, estimate: Estimate, normalize: bool = False) -> list[Result]:
-        """One result for each member, with its own moments and its own memory."""
+        """One result for each member, with its own moments."""
         stops = np.cumsum(self._sizes)
         valid, counts = estimate.advantages, np.array(self._sizes)
         if estimate.mask is not None:
@@ -103,19 +109,40 @@ class Bundle:
             valid, counts = valid[kept], np.diff(np.searchsorted(kept, stops), prepend=0)
         moments = Moments.of_runs(valid, counts)
         whole = estimate.complete(self.batch.per_step.get("values"), normalize)
-        results = []
+        results: list[Result] = []
         start = 0
-        for (batch, layout), stop, own in zip(self._members, stops.tolist(), moments, strict=True):
-            dtype = batch.dtype
-            results.append(
-                Result(
-                    layout.restore(whole.advantages[start:stop].astype(dtype)),
-                    layout.restore(whole.returns[start:stop].astype(dtype)),
-                    layout.restore(whole.mask[start:stop].copy()),
-                    own,
-                    layout.time_axis,
-                    normalize,
-                )
-            )
-            start = stop
+        for run in self._runs:
+            (batch, layout), count = run[0], len(run)
+            steps = slice(start, start := start + count * batch.size)
+            advantages = layout.unpack(whole.advantages[steps].astype(batch.dtype), count)
+            returns = layout.unpack(whole.returns[steps].astype(batch.dtype), count)
+            mask = layout.unpack(whole.mask[steps].copy(), count)
+            for i in range(count):
+                own, axis = moments[len(results)], layout.time_axis
+                results.append(Result(advantages[i], returns[i], mask[i], own, axis, normalize))
         return results
+
+
+def _form(member: Member) -> tuple[object, ...]:
+    batch, layout = member
+    return layout, batch.dtype, batch.autoreset, *batch.per_step, *batch.per_trajectory
+
+
+def _pack(batches: Sequence[Batch]) -> Batch:
+    """Batches of one form, end to end."""
+    first, count = batches[0], len(batches)
+    if count == 1:
+        return first.packed()
+    per_step = {}
+    for name, like in first.per_step.items():
+        joined = b"".join([batch.per_step[name].data for batch in batches])  # Keeps the GIL.
+        per_step[name] = (
+            np.ndarray((count, *like.shape), like.dtype, joined).swapaxes(1, -1).ravel()
+        )
+    return Batch(
+        per_step,
+        concatenate([batch.per_trajectory for batch in batches], [first.trajectories] * count),
+        np.tile(np.diff(first.offsets), count),
+        first.autoreset,
+        first.estimator.with_arrays(lambda _, array: np.tile(first.pack(array), count)),
+    )

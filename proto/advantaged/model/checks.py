@@ -15,15 +15,13 @@ def check(
     estimator: Estimator,
     *,
     packed: bool | None = None,
-    pack_up_to: int = -1,
     lengths: Array | None = None,
     continued: bool = False,
 ) -> tuple[Batch, Layout]:
     """The rollout as a batch, and the layout that leads back to the caller's axes.
 
-    `packed` forces a form, and `pack_up_to` packs a rollout of at most so many steps. `lengths`
-    says that it is packed already. A `continued` rollout is a later chunk, which need not say
-    whether it starts with a filler row.
+    `packed` forces a form. `lengths` says that the rollout is packed already. A `continued`
+    rollout is a later chunk, which need not say whether it starts with a filler row.
     """
     require_estimator(estimator)
     if not isinstance(rollout, Rollout):
@@ -35,7 +33,7 @@ def check(
             raise InvalidRolloutError(name, problem)
     rewards = as_numbers("rewards", rollout.rewards)
     if lengths is None:
-        layout = Layout.of(rewards.shape, rollout.time_axis, rewards.size <= pack_up_to or packed)
+        layout = Layout.of(rewards.shape, rollout.time_axis, packed)
         if layout.packed:
             lengths = np.full(layout.trajectories, layout.length)
     else:

@@ -99,6 +99,13 @@ class Layout:
             return array
         return np.ascontiguousarray(array.reshape(self._ordered_shape).transpose(self._inverse))
 
+    def unpack(self, packed: Array, count: int) -> Array:
+        """`count` rollouts of this shape, packed end to end, as [count, *shape]."""
+        stack = packed.reshape(count, *self.batch_shape, self.length)
+        if self.time_axis == len(self.batch_shape):
+            return stack
+        return np.ascontiguousarray(np.moveaxis(stack, -1, 1 + self.time_axis))
+
     def locate(self, error: InvalidRolloutError) -> InvalidRolloutError:
         """The error in the caller's coordinates."""
         if not error.index:
