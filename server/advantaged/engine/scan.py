@@ -9,8 +9,8 @@ import numpy as np
 from advantaged.model.arrays import Array
 
 _WIDE_COLUMNS = 1024  # From here on, a row is worth a NumPy call of its own.
-_SMALL_STEPS = 8192  # Up to here, calls cost more than arithmetic.
-_TILE_STEPS = 65536  # A tile and its working copies stay in cache.
+_SMALL_STEPS = 16384  # Up to here, calls cost more than arithmetic.
+_TILE_STEPS = 131072  # A tile and its working copies stay in cache.
 _BLOCK_ROWS = 8
 
 
