@@ -2,6 +2,7 @@
 
 import asyncio
 import multiprocessing
+import os
 import pickle
 import signal
 import subprocess
@@ -76,6 +77,23 @@ def test_a_forked_child_is_told_to_use_spawn(client, server):
     process.start()
     process.join(20)
     assert process.exitcode == 0
+
+
+def test_forked_children_that_make_no_call_are_unharmed(server):
+    code = """
+import multiprocessing, sys, time
+from advantaged.client import *
+client = Client(sys.argv[1])
+for _ in range(20):
+    client.compute(Rollout(rewards=[1], last_values=0), MonteCarlo())
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[0.03])
+    child.start()
+    child.join()
+    print(child.exitcode)
+"""
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("GRPC_")}
+    output = subprocess.check_output([sys.executable, "-c", code, server.address], env=environment)
+    assert output.split() == [b"0"] * 20
 
 
 def test_a_proxy_in_the_environment_does_not_capture_loopback(server, monkeypatch):

@@ -146,9 +146,28 @@ def test_a_raw_client_resumes_a_continuing_rollout(stub):
     np.testing.assert_array_equal(joined, engine.compute(rollout, TD()).advantages)
 
 
+def sequence(*requests):
+    parts = [raw.tensor(np.frombuffer(r.SerializeToString(), np.uint8)) for r in requests]
+    return pb.ContinueRolloutRequest(sequence={"requests": parts})
+
+
+FLUSH = pb.ContinueRolloutRequest(flush={})
+
+
+def test_a_sequence_is_its_requests_in_one_message(stub):
+    together = sequence(start(), chunk(ROLLOUT, 0, 2), chunk(ROLLOUT, 2, 6), FLUSH)
+    [response] = stub.ContinueRollout(iter([together]))
+    assert response.acknowledged == 4
+    joined = np.concatenate([raw.array(result.advantages) for result in response.results])
+    np.testing.assert_array_equal(joined, engine.compute(ROLLOUT, TD()).advantages)
+
+
 @pytest.mark.parametrize(
     ("requests", "field"),
     [
+        ([sequence()], "sequence"),
+        ([sequence(sequence(start()))], "start"),
+        ([sequence(start(), FLUSH, chunk(ROLLOUT, 0, 2))], "start"),
         ([chunk(ROLLOUT, 0, 2)], "start"),
         ([start(), start()], "start"),
         ([start(resume_state=b"x")], "resume_state"),

@@ -8,7 +8,7 @@ import numpy as np
 
 from advantaged.model.checks import check
 from advantaged.v1 import advantage_pb2 as pb
-from advantaged.wire.outgoing import batch_request
+from advantaged.wire.outgoing import batch_request, sequence_request
 from advantaged.wire.tensors import TensorReader
 from tests.support import raw
 from tests.support.problems import BATCH_SHAPES, KINDS, STREAMING, random_estimator, random_rollout
@@ -42,6 +42,8 @@ def mutate_field(rng, message):
         field.TYPE_BYTES: (b"", rng.randbytes(len(value) if field.type == field.TYPE_BYTES else 0)),
     }.get(field.type, INTEGERS)
     if field.message_type:
+        if field.is_repeated:
+            value = rng.choice(value) if value and rng.random() < 0.8 else value.add()
         value.SetInParent()
         return mutate_field(rng, value)
     if field.is_repeated:
@@ -96,7 +98,10 @@ def fuzz_chunks(rng, channel, count, outcomes):
         conversations.append([pb.ContinueRolloutRequest(**p).SerializeToString() for p in parts])
     call = channel.stream_stream("/advantaged.v1.AdvantageService/ContinueRollout")
     for _ in range(count):
-        messages, at = [*rng.choice(conversations)], rng.randrange(3)
+        messages = [*rng.choice(conversations)]
+        if rng.random() < 0.3:
+            messages = [sequence_request(messages)]
+        at = rng.randrange(len(messages))
         messages[at] = mutated(rng, pb.ContinueRolloutRequest, messages[at])
         try:
             for data in call(iter(messages)):
