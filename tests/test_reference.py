@@ -46,6 +46,7 @@ def test_each_interface_matches_the_reference(api, problem, normalize):
     for array in (result.advantages, result.returns, result.mask):
         assert array.flags.writeable and array.flags.c_contiguous
     assert not np.shares_memory(result.advantages, result.returns)
+    assert not np.shares_memory(result.mask, problem[0].mask)
 
 
 @given(problems(), st.booleans())

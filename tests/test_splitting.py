@@ -60,6 +60,25 @@ def test_the_engines_own_pieces_give_the_whole_answer():
     assert_same(engine.compute(masked, GAE()), engine.compute(rollout, GAE()))
 
 
+@pytest.mark.parametrize("lengths", [(300_000, 0), (0, 300_000, 0, 5)])
+def test_an_empty_episode_may_be_a_piece_of_its_own(api, lengths):
+    episodes = [plain_rollout(length, 1) for length in lengths]
+    for episode, result in zip(episodes, api.compute_episodes(episodes, GAE()), strict=True):
+        assert_same(result, engine.compute(episode, GAE()))
+
+
+def test_a_client_follows_limits_that_change():
+    wide, long = plain_rollout(128, 512), plain_rollout(50_000, 1)
+    with Server() as server:
+        computing, pipelining = Client(server.address), Client(server.address)
+        for rollout, limit in ((wide, 1 << 20), (wide, 65536), (long, 1 << 20)):
+            server.stop()
+            server.start(f"--max-message-bytes={limit}")
+            expected = engine.compute(rollout, GAE())
+            assert_same(computing.compute(rollout, GAE()), expected)
+            assert_same(*pipelining.pipeline([rollout], GAE()), expected)
+
+
 def test_2048_by_10000_works_at_default_limits(client):
     rollout = plain_rollout(2048, 10_000)
     assert_same(client.compute(rollout, GAE()), engine.compute(rollout, GAE()))
@@ -75,7 +94,7 @@ def test_what_cannot_be_split_is_refused_with_the_limit(cramped):
     with refusal, cramped.stream(GAE(), batch_shape=(50,)) as stream:
         stream.push(plain_rollout(100, 50))
     with Client(cramped._settings.target) as unaware:
-        refusal = pytest.raises(TooLargeError, match="16384")
+        refusal = pytest.raises(TooLargeError, match=r"chunk 0: .* 16384")
         with refusal, unaware.stream(GAE(), batch_shape=(50,)) as stream:
             stream.push(plain_rollout(20_000, 50))
     assert cramped.compute(plain_rollout(1500, 2), GAE()).moments.count == 3000

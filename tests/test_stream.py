@@ -1,6 +1,7 @@
 """A continuing rollout equals the uncut one."""
 
 import asyncio
+import time
 from dataclasses import replace
 from itertools import pairwise
 
@@ -24,6 +25,7 @@ from advantaged.client import (
     Rollout,
     TooLargeError,
     TotalReward,
+    VTrace,
 )
 from advantaged.engine.continuation import Continuation, Position
 from advantaged.model.chunks import ChunkChecks
@@ -104,6 +106,44 @@ def test_default_lookahead_loses_nothing_that_float32_can_hold(client):
     assert_same(Result.concat(results), engine.compute(rollout, GAE()), 1e-6)
 
 
+@pytest.mark.parametrize(
+    "estimator", [VTrace(c_clip=0), VTrace(c_clip=1e-4), GAE(lam=0), NStep(n=3), MonteCarlo(0.01)]
+)
+def test_a_short_default_lookahead_is_long_enough(estimator):
+    rollout = plain_rollout(40, 2, ends=0)
+    rollout.log_ratios = 0.1 * rollout.values
+    continuation = Continuation(ChunkChecks(estimator, (2,), None), Position(), 1 << 30)
+    early = []
+    for t in range(40):
+        continuation.add(rows(rollout, t, t + 1))
+        early += [estimate.advantages[0] for _, estimate in continuation.ready()]
+    assert len(early) > 30
+    expected = engine.compute(rollout, estimator).advantages[: len(early)]
+    np.testing.assert_allclose(early, expected, atol=2e-6)
+
+
+def test_a_stream_that_is_dropped_lets_go_of_the_server(client, server):
+    stream = client.stream(GAE(), batch_shape=(2,))
+    stream.push(plain_rollout(3, 2, ends=0))
+    wait_until(lambda: server.metric("advantaged_buffered_bytes"))
+    del stream
+    wait_until(lambda: server.metric("advantaged_buffered_bytes") == 0)
+
+
+def test_time_away_from_a_stream_does_not_count_against_the_server():
+    with Server("--max-streams=1") as server, Client(server.address, timeout=1) as client:
+        chunk = plain_rollout(3, 2)
+        with client.stream(GAE(), batch_shape=(2,)) as stream:
+            with client.stream(GAE(), batch_shape=(2,)) as occupant:
+                occupant.push(chunk)
+                occupant.flush()
+                pushed = 0
+                while server.metric("advantaged_errors_total", reason="busy") < 2:
+                    pushed += 1 - len(stream.push(chunk))
+            time.sleep(1.2)
+            assert len(stream.flush()) == pushed
+
+
 def test_filler_rows_are_tracked_across_a_flush_and_a_restart():
     fields = {"values": [10.0], "truncated": [1], "rewards": [1.0]}
     with Server() as server, Client(server.address) as client:
@@ -150,6 +190,11 @@ def test_a_bad_chunk_is_named_and_final(client, good, changes, message):
             stream.flush()
         with pytest.raises(InvalidRolloutError, match=message):
             stream.push(good)
+
+
+def test_a_step_with_an_unknown_field_is_refused(client):
+    with pytest.raises(InvalidRolloutError, match="dones is not a field"):
+        client.stream(GAE(), batch_shape=()).step(rewards=1, values=0, dones=0)
 
 
 def test_a_flush_needs_its_bootstrap(client):

@@ -57,10 +57,10 @@ class Server:
         self._log = Path(self._directory.name, "log")
         self.start()
 
-    def start(self):
-        """Start, or after a stop start again on the same gRPC port."""
+    def start(self, *flags):
+        """Start, or after a stop start again on the same gRPC port, with more `flags`."""
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(self._command, env=self._env, stderr=log)
+            self.process = subprocess.Popen([*self._command, *flags], env=self._env, stderr=log)
 
         def announced():
             assert self.process.poll() is None, self.log()

@@ -119,8 +119,10 @@ def test_50_clients_that_never_read_and_40_with_64_mib_each(width):
         wait_until(lambda: server.metric("advantaged_buffered_bytes") == 0)
 
 
-def test_stalled_clients_are_disconnected_when_others_need_the_memory():
-    with Server("--max-buffer-bytes=20000000") as server, ExitStack() as stack:
+@pytest.mark.parametrize("unix", [False, True], ids=["TCP", "Unix socket"])
+def test_stalled_clients_are_disconnected_when_others_need_the_memory(unix, tmp_path):
+    flags = ["--unix-socket", tmp_path / "s"] if unix else []
+    with Server("--max-buffer-bytes=20000000", *flags) as server, ExitStack() as stack:
         stall(stack, server, 8, 128)
         wait_until(lambda: server.metric("advantaged_buffered_bytes") > 18e6)
         with Client(server.address) as client:

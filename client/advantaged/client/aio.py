@@ -1,6 +1,7 @@
 """The client for asyncio. Each call means what it does on `Client` and `Stream`."""
 
 import asyncio
+import weakref
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Sequence
 from contextlib import closing
 from typing import Self
@@ -74,6 +75,7 @@ class AsyncStream:
         self._rollout = ContinuingRollout(
             client._connection, self._mailbox, estimator, batch_shape, lookahead
         )
+        weakref.finalize(self, self._rollout.close)
 
     async def push(self, chunk: Rollout) -> list[Result]:
         return await self._mailbox.run_async(self._rollout.push(chunk))

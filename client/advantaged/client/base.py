@@ -43,7 +43,13 @@ class BaseClient:
         self._settings = Settings(
             checked_target(target),
             math.inf if timeout is None else timeout,
-            *(tls, tls_ca, tls_cert, tls_key, tls_server_name, token, token_file),
+            tls=tls,
+            tls_ca=tls_ca,
+            tls_cert=tls_cert,
+            tls_key=tls_key,
+            tls_server_name=tls_server_name,
+            token=token,
+            token_file=token_file,
         )
         self._connection = Connection(self._settings)
         weakref.finalize(self, self._connection.close)

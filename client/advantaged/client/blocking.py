@@ -1,5 +1,6 @@
 """The client for ordinary code."""
 
+import weakref
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from typing import Self
@@ -37,9 +38,13 @@ class Client(BaseClient):
         At the first failure, it yields what came before and raises with the rollout's `position`.
         """
         mailbox = Mailbox()
-        with closing(Pipeline(self._connection, mailbox, rollouts, estimator)) as pipeline:
+        pipeline = Pipeline(self._connection, mailbox, rollouts, estimator)
+        try:
             while results := mailbox.run(pipeline.next_results()):
                 yield from results
+        finally:
+            pipeline.close()
+            pipeline.join()
 
     def stream(
         self,
@@ -76,6 +81,7 @@ class Stream:
         self._rollout = ContinuingRollout(
             client._connection, self._mailbox, estimator, batch_shape, lookahead
         )
+        weakref.finalize(self, self._rollout.close)
 
     def push(self, chunk: Rollout) -> list[Result]:
         """Send the next steps, and return the results that have arrived."""

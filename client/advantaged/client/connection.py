@@ -8,12 +8,12 @@ import grpc
 
 from advantaged.client import network
 from advantaged.client.credentials import Credentials
-from advantaged.client.link import Limits, Link
+from advantaged.client.link import Link
 from advantaged.client.settings import Settings
 from advantaged.client.targets import host_and_port, is_local, list_target, look_up
 from advantaged.client.waiting import Mailbox
 from advantaged.model import AdvantagedError
-from advantaged.wire.protocol import KEEPALIVE_MS
+from advantaged.wire.protocol import KEEPALIVE_MS, MessageLimits
 
 _OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.lb_policy_name", "round_robin"),
@@ -36,7 +36,7 @@ class Connection:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.credentials = Credentials(settings)
-        self.limits: Limits | None = None
+        self.limits: MessageLimits | None = None
         """What the server that last answered allows."""
         self._idle: deque[Link] = deque()
         self._closed = False
@@ -86,6 +86,8 @@ class Connection:
 
     def keep_idle(self, link: Link) -> None:
         self._idle.append(link)
+        if link.is_stale():
+            self.finish_if_idle(link)
 
     def finish_if_idle(self, link: Link) -> None:
         with suppress(ValueError, IndexError):

@@ -2,10 +2,11 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from advantaged.client.connection import Connection
 from advantaged.client.delivery import Delivery
+from advantaged.client.methods import CHUNKS
 from advantaged.client.waiting import Mailbox, Waits
 from advantaged.model import (
     AdvantagedError,
@@ -15,9 +16,10 @@ from advantaged.model import (
     Rollout,
     TooLargeError,
 )
-from advantaged.model.arrays import Array, ArrayLike, as_numbers
+from advantaged.model.arrays import Array, ArrayLike, as_numbers, snapshot
 from advantaged.model.chunks import ChunkChecks
 from advantaged.model.layout import Layout
+from advantaged.model.rollout import PER_STEP_FIELDS, PER_TRAJECTORY_FIELDS
 from advantaged.wire.outgoing import (
     chunk_request,
     flush_request,
@@ -26,7 +28,13 @@ from advantaged.wire.outgoing import (
     start_request,
 )
 
-_PER_STEP = ("rewards", "values", "terminated", "truncated", "final_values", "mask", "log_ratios")
+_STEP_FIELDS = (*PER_STEP_FIELDS, *PER_TRAJECTORY_FIELDS, "autoreset")
+
+
+class _Pushed(NamedTuple):
+    layout: Layout
+    values: Array | None
+    message_bytes: int
 
 
 class ContinuingRollout:
@@ -40,9 +48,9 @@ class ContinuingRollout:
     ) -> None:
         self._connection = connection
         self._checks = ChunkChecks(estimator, batch_shape, lookahead)
-        self._delivery = Delivery(connection, "ContinueRollout", mailbox)
+        self._delivery = Delivery(connection, CHUNKS, mailbox)
         self._start: bytes | None = None
-        self._unanswered: deque[tuple[Layout, Array | None]] = deque()
+        self._unanswered: deque[_Pushed] = deque()
         self._pushed = 0
         self._arrived: list[Result] = []
         self._failure: AdvantagedError | None = None
@@ -80,7 +88,7 @@ class ContinuingRollout:
             try:
                 yield from call
             except AdvantagedError as error:
-                self.close(error)
+                self.close(self._naming_the_chunk(error))
             except BaseException:
                 self.close(AdvantagedError("an earlier call on this stream was interrupted"))
                 self._reported = True
@@ -91,14 +99,21 @@ class ContinuingRollout:
             raise self._failure
         return arrived
 
+    def _naming_the_chunk(self, error: AdvantagedError) -> AdvantagedError:
+        """A link refuses a message that is too large without knowing whose it is."""
+        limits = self._connection.limits
+        if isinstance(error, TooLargeError) and error.position is None and limits:
+            for number, chunk in enumerate(self._unanswered, self._pushed - len(self._unanswered)):
+                if excess := limits.excess(chunk.message_bytes, 0):
+                    problem = f"{excess}; push fewer steps at a time"
+                    return TooLargeError("message", problem).within(number, "chunk")
+        return error
+
     def _push(self, chunk: Rollout | dict[str, Any]) -> Waits[None]:
         try:
             batch, layout = self._checks.check(
                 _one_row(chunk) if isinstance(chunk, dict) else chunk
             )
-            message, limits = chunk_request(batch), self._connection.limits
-            if limits and (excess := limits.excess(len(message), batch.size)):
-                raise TooLargeError("message", f"{excess}; push fewer steps at a time")
         except InvalidRolloutError as error:
             raise error.within(self._pushed, "chunk") from None
         if self._start is None:
@@ -106,7 +121,10 @@ class ContinuingRollout:
             self._delivery.opening = self._start
         self._take_arrived()
         values = batch.per_step.get("values")
-        self._unanswered.append((layout, None if values is None else values.copy()))
+        message = chunk_request(batch)
+        self._unanswered.append(
+            _Pushed(layout, values if values is None else snapshot(values), len(message))
+        )
         self._pushed += 1
         self._delivery.send(message)
         while self._delivery.is_full():
@@ -136,9 +154,9 @@ class ContinuingRollout:
             answered = self._pushed - len(self._unanswered)
             if error.position is None:
                 raise
-            raise self._unanswered[error.position - answered][0].locate(error) from None
+            raise self._unanswered[error.position - answered].layout.locate(error) from None
         for estimate in estimates:
-            layout, values = self._unanswered.popleft()
+            layout, values, _ = self._unanswered.popleft()
             self._arrived.append(estimate.copy().result(layout, values))
         if estimates:
             assert self._start is not None
@@ -149,11 +167,11 @@ class ContinuingRollout:
 
 
 def _one_row(fields: dict[str, Any]) -> Rollout:
-    if "time_axis" in fields:
-        raise InvalidRolloutError("time_axis", "has no meaning for one step; leave it out")
+    for name in fields.keys() - _STEP_FIELDS:
+        raise InvalidRolloutError(name, f"is not a field of a step; those are {[*_STEP_FIELDS]}")
     rows: dict[str, Any] = {
         name: as_numbers(name, value)[None]
         for name, value in fields.items()
-        if name in _PER_STEP and value is not None
+        if name in PER_STEP_FIELDS and value is not None
     }
-    return Rollout(**fields | rows)
+    return Rollout(**{"rewards": None, **fields, **rows})

@@ -6,13 +6,13 @@ from collections import deque
 
 from advantaged.client.connection import Connection
 from advantaged.client.failures import HUNG_UP_AFTER_TLS
-from advantaged.client.link import Ending, Limits, Link
+from advantaged.client.link import Ending, Link
+from advantaged.client.methods import Method
 from advantaged.client.waiting import Mailbox, Waits
 from advantaged.model import AuthenticationError, UnavailableError
+from advantaged.wire.protocol import MessageLimits
 
-WINDOW_BYTES = 4 << 20
-"""Senders wait while more than this is unacknowledged."""
-
+_MAX_UNACKNOWLEDGED_BYTES = 4 << 20
 _MESSAGE_OVERHEAD_BYTES = 2048
 _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.02, 1.0
 _MIN_PATIENCE_SECONDS = 10.0
@@ -28,7 +28,7 @@ class Delivery:
     given up are dropped, so each answer is seen once.
     """
 
-    def __init__(self, connection: Connection, method: str, mailbox: Mailbox) -> None:
+    def __init__(self, connection: Connection, method: Method, mailbox: Mailbox) -> None:
         connection.require_usable()
         self._connection = connection
         self._method = method
@@ -46,18 +46,18 @@ class Delivery:
         self._why, self._why_since = "no answer", 0.0
         self._needs_limits = False
 
-    def limits(self) -> Waits[Limits]:
-        """The server's limits, which takes a round trip on a client's first call."""
-        if self._connection.limits is None:
-            self._begin()
-            self._needs_limits = True
-            while self._connection.limits is None:
-                yield from self.receive()
-            self._needs_limits = False
+    def ask_limits(self) -> Waits[MessageLimits]:
+        """Before anything is sent, open a new link and wait for its server's limits."""
+        self._heard_at = self._advanced_at = time.monotonic()
+        self._needs_limits = True
+        self._connect(None)
+        while self._needs_limits:
+            yield from self.receive()
+        assert self._connection.limits is not None
         return self._connection.limits
 
     def is_full(self) -> bool:
-        return self._unacknowledged_bytes > WINDOW_BYTES
+        return self._unacknowledged_bytes > _MAX_UNACKNOWLEDGED_BYTES
 
     def is_stale(self) -> bool:
         """Whether the link wants to be drained, so that it can be replaced."""
@@ -82,7 +82,7 @@ class Delivery:
 
     def receive(self) -> Waits[bytes | None]:
         """Wait for one event, and return it if it is a response."""
-        event = self._mailbox.poll() or (yield self._seconds_to_wait())
+        event = self._mailbox.poll() or (yield self._act_on_silence())
         return self._handle(*event) if event else None
 
     def poll(self) -> bytes | None:
@@ -90,26 +90,29 @@ class Delivery:
         while event := self._mailbox.poll():
             if (response := self._handle(*event)) is not None:
                 return response
-        self._seconds_to_wait()
+        self._act_on_silence()
         return None
 
     def close(self) -> None:
         link, self._link = self._link, None
         if link is None:
             return
-        if self._unsettled or self.unacknowledged or self._needs_limits:
+        if self._unsettled or self._is_waiting():
             link.cancel()
-        elif self.opening is None and not link.is_stale():
+        elif self._method.independent:
             self._connection.keep_idle(link)
         else:
             link.finish()
+
+    def _is_waiting(self) -> bool:
+        return bool(self.unacknowledged) or self._needs_limits
 
     def _begin(self) -> None:
         """Start the clock, on a link that is fit for use."""
         self._heard_at = self._advanced_at = time.monotonic()
         if self._link and self._link.is_stale():
             self.close()
-        if self._link is None and self.opening is None:
+        if self._link is None and self._method.independent:
             self._link = self._connection.take_idle(self._mailbox)
         if self._link is None:
             self._connect(None)
@@ -130,52 +133,53 @@ class Delivery:
         self.unacknowledged.append(len(message) + _MESSAGE_OVERHEAD_BYTES)
         self._unacknowledged_bytes += self.unacknowledged[-1]
 
-    def _handle(self, sender: object, content: bytes | Ending | None) -> bytes | None:
-        if sender is not self._link or content is None:
+    def _handle(self, sender: object, content: bytes | MessageLimits | Ending) -> bytes | None:
+        if sender is not self._link:
             return None
-        now = time.monotonic()
         if isinstance(content, bytes):
-            self._heard_at = now
+            self._heard_at = time.monotonic()
             return content
-        if content.why != self._why:
-            self._why, self._why_since = content.why, content.at
-        self._link = None
-        if self.unacknowledged or self._needs_limits:
-            if content.final:
-                raise content.final
-            self._require_certificate_accepted(content)
-            if not self._attempts:  # The time that the caller was away is not the server's.
-                self._advanced_at = min(now, self._advanced_at + now - content.at)
-            self._heard_at = self._advanced_at
-            self._seconds_to_wait()
-            ceiling = min(
-                _FIRST_BACKOFF_SECONDS * 2 ** min(self._attempts, 16), _MAX_BACKOFF_SECONDS
-            )
-            self._attempts += 1
-            self._connect(_jitter.uniform(ceiling / 2, ceiling))
+        if isinstance(content, Ending):
+            self._link = None
+            if self._is_waiting():
+                self._try_again(content)
+        else:
+            self._needs_limits = False
         return None
 
-    def _require_certificate_accepted(self, ending: Ending) -> None:
-        """One hang-up may be a server that stops. A lasting one on first contact is a refusal."""
+    def _try_again(self, ending: Ending) -> None:
+        if ending.final:
+            raise ending.final
+        if ending.why != self._why:
+            self._why, self._why_since = ending.why, ending.at
+        # One hang-up may be a server that stops. A lasting one on first contact is a refusal.
         lasting = ending.at - self._why_since > _CONFIRM_SECONDS
         if ending.why == HUNG_UP_AFTER_TLS and lasting and self._connection.limits is None:
             raise AuthenticationError(f"{self._connection.settings.target}: {ending.why}")
+        # Nothing was tried while the caller was away, so that time is not the server's.
+        now = time.monotonic()
+        self._heard_at = self._advanced_at = min(now, self._advanced_at + now - ending.at)
+        self._require_in_time(now - self._heard_at)
+        ceiling = min(_FIRST_BACKOFF_SECONDS * 2 ** min(self._attempts, 16), _MAX_BACKOFF_SECONDS)
+        self._attempts += 1
+        self._connect(_jitter.uniform(ceiling / 2, ceiling))
 
-    def _seconds_to_wait(self) -> float:
-        """How long until something must be done about silence, having done what is due."""
-        if not self.unacknowledged and not self._needs_limits:
+    def _require_in_time(self, silence: float) -> None:
+        if silence >= self._timeout:
+            target = self._connection.settings.target
+            raise UnavailableError(f"{target} gave no answer for {self._timeout:g} s: {self._why}")
+
+    def _act_on_silence(self) -> float:
+        """Give up or move on if it is time to, and say how many seconds are left until it is."""
+        if not self._is_waiting():
             return _MAX_WAIT_SECONDS
         silence = time.monotonic() - self._heard_at
-        if silence >= self._timeout:
-            settings = self._connection.settings
-            raise UnavailableError(
-                f"{settings.target} gave no answer for {self._timeout:g} s: {self._why}"
-            )
+        self._require_in_time(silence)
         # Pings miss a server whose event loop is stuck. Once, try whether another replica is not.
         patience = max(_MIN_PATIENCE_SECONDS, min(self._timeout, _MAX_WAIT_SECONDS) / 3)
         if silence >= patience and self._link and not self._moved_on:
             self._link.cancel()
             self._connect(0.0)
             self._moved_on = True
-        due = self._timeout if self._moved_on or not self._link else min(patience, self._timeout)
+        due = self._timeout if self._moved_on else min(patience, self._timeout)
         return min(due - silence, _MAX_WAIT_SECONDS)

@@ -5,18 +5,21 @@ still reach the caller, and whatever piles up meanwhile can share a message.
 """
 
 import asyncio
+import atexit
 import contextvars
 import threading
+import weakref
 from collections import deque
 from collections.abc import AsyncIterable, Iterable
 
 from advantaged.client.waiting import Mailbox
 from advantaged.model import Estimator, Rollout
 from advantaged.model.bundle import Member
-from advantaged.model.checks import check, require_estimator
+from advantaged.model.checks import check, require_estimator, require_many
 
 # How far the source is read ahead: so many rollouts or steps, but always two rollouts.
 _AHEAD_ROLLOUTS, _AHEAD_STEPS = 128, 1 << 20
+_STOP_SECONDS = 1.0
 
 
 class Feed:
@@ -27,6 +30,7 @@ class Feed:
         mailbox: Mailbox,
     ) -> None:
         require_estimator(estimator)
+        require_many(source)
         self._estimator = estimator
         self._mailbox = mailbox
         self.ready: deque[Member] = deque()
@@ -37,6 +41,7 @@ class Feed:
         # Each count has one writer.
         self._read = self._read_steps = self.answered = self._answered_steps = 0
         self._task: asyncio.Task[None] | None = None
+        self._thread: threading.Thread | None = None
         self._room: threading.Event | asyncio.Event
         if isinstance(source, AsyncIterable):
             self._room = asyncio.Event()
@@ -45,7 +50,9 @@ class Feed:
             self._room = threading.Event()
             arguments = self._read_blocking, source, self._room
             run = contextvars.copy_context().run
-            threading.Thread(target=run, args=arguments, name="advantaged", daemon=True).start()
+            self._thread = threading.Thread(None, run, "advantaged-feed", arguments, daemon=True)
+            self._thread.start()
+            _reading.add(self)
 
     def release(self, members: list[Member]) -> None:
         """Make room: these have been answered."""
@@ -58,6 +65,11 @@ class Feed:
         self._room.set()
         if self._task:
             self._task.cancel()
+
+    def join(self) -> None:
+        """Give the source a moment to hand over the rollout that it is making."""
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join(_STOP_SECONDS)
 
     def _must_wait(self) -> bool:
         ahead, steps = self._read - self.answered, self._read_steps - self._answered_steps
@@ -101,3 +113,14 @@ class Feed:
             self._end(error)
         else:
             self._end(None)
+
+
+_reading: weakref.WeakSet[Feed] = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_reading() -> None:
+    """A thread that is inside torch when the interpreter ends aborts the process."""
+    for feed in [*_reading]:
+        feed.stop()
+        feed.join()

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Sequence
 
 from advantaged.client.connection import Connection
 from advantaged.client.delivery import Delivery
-from advantaged.client.link import Limits
+from advantaged.client.methods import BATCHES
 from advantaged.client.waiting import Mailbox, Waits
 from advantaged.model import Estimator, InvalidRolloutError, Result, Rollout, TooLargeError
 from advantaged.model.batch import Batch, Estimate
 from advantaged.model.bundle import Bundle
 from advantaged.model.checks import check
-from advantaged.model.pieces import Assembly, Piece, split
+from advantaged.model.pieces import PIECE_STEPS, Assembly, Piece, split
 from advantaged.wire.outgoing import batch_request, read_batch_response
+from advantaged.wire.protocol import MessageLimits
 
-_PIECE_STEPS = 1 << 17
 _HEADER_BYTES = 1024
 _TRAJECTORY_BYTES = 32
 
@@ -22,7 +22,7 @@ _TRAJECTORY_BYTES = 32
 class Job:
     """One batch on its way. When it is done, it has an `error` or an `estimate`."""
 
-    def __init__(self, batch: Batch, limits: Limits) -> None:
+    def __init__(self, batch: Batch, limits: MessageLimits) -> None:
         self._batch = batch
         self._limits = limits
         self._estimate: Estimate | None = None
@@ -33,9 +33,9 @@ class Job:
         step_bytes = _TRAJECTORY_BYTES + 8 * (len(batch.per_step) + len(batch.estimator.arrays))
         most = min((limits.message_bytes - _HEADER_BYTES) // step_bytes, limits.request_steps)
         size = batch.size
-        if size and size + batch.trajectories > min(most, _PIECE_STEPS):
+        if size and size + batch.trajectories > min(most, PIECE_STEPS):
             self._assembly = Assembly(batch)
-            self._pieces = list(split(batch, _PIECE_STEPS, most))
+            self._pieces = list(split(batch, most))
         self._messages = len(self._pieces) or min(size, 1)
 
     @property
@@ -90,9 +90,15 @@ def _too_large(batch: Batch, excess: str) -> InvalidRolloutError:
 class Exchange:
     """Jobs on one stream, finished in the order in which they were added."""
 
-    def __init__(self, connection: Connection, mailbox: Mailbox) -> None:
-        self.delivery = Delivery(connection, "ComputeStream", mailbox)
+    def __init__(self, connection: Connection, mailbox: Mailbox, ask_limits: bool = False) -> None:
+        self.delivery = Delivery(connection, BATCHES, mailbox)
         self.jobs: deque[Job] = deque()
+        self._limits = None if ask_limits else connection.limits
+
+    def add(self, batch: Batch) -> Waits[None]:
+        if self._limits is None:
+            self._limits = yield from self.delivery.ask_limits()
+        self.jobs.append(Job(batch, self._limits))
 
     def advance(self) -> Waits[None]:
         """Send what fits. Then, unless the first job is done, wait for one event."""
@@ -111,18 +117,25 @@ class Exchange:
             self.jobs[0].take(response)
 
 
-def _estimate(connection: Connection, mailbox: Mailbox, batch: Batch) -> Waits[Estimate]:
+def _estimate(
+    connection: Connection, mailbox: Mailbox, batch: Batch, ask_limits: bool = False
+) -> Waits[Estimate]:
     if not batch.size:
         return Estimate.empty(batch)
-    exchange = Exchange(connection, mailbox)
+    exchange = Exchange(connection, mailbox, ask_limits)
     try:
-        job = Job(batch, (yield from exchange.delivery.limits()))
-        exchange.jobs.append(job)
+        yield from exchange.add(batch)
+        job = exchange.jobs[0]
         while not job.done:
             yield from exchange.advance()
+        return job.estimate()
+    except TooLargeError:
+        if ask_limits:
+            raise
     finally:
         exchange.delivery.close()
-    return job.estimate()
+    # The limits may have been an earlier server's.
+    return (yield from _estimate(connection, mailbox, batch, ask_limits=True))
 
 
 def compute(

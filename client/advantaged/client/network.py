@@ -8,6 +8,8 @@ import asyncio
 import os
 import sys
 import threading
+from contextlib import suppress
+from pathlib import Path
 
 from advantaged.model import AdvantagedError
 from advantaged.wire.allocator import reuse_large_buffers
@@ -26,8 +28,21 @@ _loop: asyncio.AbstractEventLoop | None = None
 _pid: int | None = None
 
 
+def _note_other_users() -> None:
+    """Before a fork, count gRPC as started here if its threads show, whoever started it."""
+    global _pid
+    with suppress(OSError):
+        names = (path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
+        if _pid is None and any(name.startswith(("event_engine", "grpc_")) for name in names):
+            _pid = os.getpid()
+
+
+if sys.platform == "linux":
+    os.register_at_fork(before=_note_other_users)
+
+
 def is_forked() -> bool:
-    """Whether the thread was started by a parent. Neither it nor gRPC survives a fork."""
+    """Whether a parent started gRPC, which does not survive a fork."""
     return _pid is not None and _pid != os.getpid()
 
 

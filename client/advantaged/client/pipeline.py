@@ -7,7 +7,14 @@ from advantaged.client.connection import Connection
 from advantaged.client.feed import Feed
 from advantaged.client.jobs import Exchange, Job
 from advantaged.client.waiting import Mailbox, Waits
-from advantaged.model import AdvantagedError, Estimator, InvalidRolloutError, Result, Rollout
+from advantaged.model import (
+    AdvantagedError,
+    Estimator,
+    InvalidRolloutError,
+    Result,
+    Rollout,
+    TooLargeError,
+)
 from advantaged.model.batch import Batch
 from advantaged.model.bundle import Bundle, Member
 
@@ -29,7 +36,9 @@ class Pipeline:
         self._exchange = Exchange(connection, mailbox)
         self._feed = Feed(rollouts, estimator, mailbox)
         self._sent: deque[tuple[list[Member], Bundle | None]] = deque()
-        self._bundling = "groups" not in estimator.needs  # Ids mean nothing across rollouts.
+        self._grouped = "groups" in estimator.needs  # Ids mean nothing across rollouts.
+        self._retried_at = -1
+        self._bundle_from = 0
 
     def next_results(self) -> Waits[list[Result]]:
         """One or more results, or none at the end."""
@@ -43,52 +52,60 @@ class Pipeline:
             raise
 
     def close(self) -> None:
-        self._feed.stop()
         self._exchange.delivery.close()
+        self._feed.stop()
+
+    def join(self) -> None:
+        """After `close`, block until the source is the caller's again, or a moment has passed."""
+        self._feed.join()
 
     def _next_results(self) -> Waits[list[Result]]:
         feed = self._feed
         while True:
             jobs, ended = self._exchange.jobs, feed.ended
             while feed.ready and len(jobs) < _JOBS_IN_FLIGHT:
-                limits = yield from self._exchange.delivery.limits()
                 members = self._take_alike()
                 bundle = Bundle(members) if len(members) > 1 else None
                 self._sent.append((members, bundle))
-                jobs.append(Job(bundle.batch if bundle else members[0][0], limits))
+                yield from self._exchange.add(bundle.batch if bundle else members[0][0])
             if ended and not jobs:
                 if feed.failure:
                     raise feed.failure
                 return []
-            yield from self._exchange.advance()
-            if jobs and jobs[0].done:
-                if jobs[0].error and self._sent[0][1]:
-                    self._unbundle()
-                else:
+            try:
+                yield from self._exchange.advance()
+                if jobs and jobs[0].done:
                     return self._finish(jobs.popleft())
+            except InvalidRolloutError as error:
+                unsure = self._sent[0][1] or isinstance(error, TooLargeError)
+                if not unsure or self._retried_at == feed.answered:
+                    raise
+                self._start_over()
 
     def _take_alike(self) -> list[Member]:
         """The next rollout, and those waiting behind it that can share its message."""
         ready = self._feed.ready
         members = [ready.popleft()]
         kind, steps = _kind(members[0][0]), members[0][0].size
-        while self._bundling and kind and ready and _kind(ready[0][0]) == kind:
+        bundling = not self._grouped and self._feed.answered >= self._bundle_from
+        while bundling and kind and ready and _kind(ready[0][0]) == kind:
             if len(members) >= _BUNDLE_ROLLOUTS or steps >= _BUNDLE_STEPS:
                 break
             members.append(ready.popleft())
             steps += members[-1][0].size
         return members
 
-    def _unbundle(self) -> None:
-        """Start over one by one, so that every rollout before the bad one gets its result."""
-        self._bundling = False
+    def _start_over(self) -> None:
+        """Send again one by one, and with fresh limits, to learn which rollout is at fault."""
+        self._retried_at = self._feed.answered
+        self._bundle_from = self._retried_at + sum(len(members) for members, _ in self._sent)
         self._exchange.delivery.close()
-        self._exchange = Exchange(self._connection, self._mailbox)
+        self._exchange = Exchange(self._connection, self._mailbox, ask_limits=True)
         while self._sent:
             self._feed.ready.extendleft(reversed(self._sent.pop()[0]))
 
     def _finish(self, job: Job) -> list[Result]:
-        members, bundle = self._sent.popleft()
+        members, bundle = self._sent[0]
         if bundle:
             results = bundle.results(job.estimate())
         else:
@@ -96,6 +113,7 @@ class Pipeline:
             if job.error:
                 raise layout.locate(job.error)
             results = [job.estimate().result(layout, batch.per_step.get("values"))]
+        self._sent.popleft()
         self._feed.release(members)
         return results
 

@@ -113,8 +113,10 @@ class Estimate:
         advantages, returns, mask = self.advantages, self.returns, self.mask
         if returns is None:
             assert values is not None
-            # Masked values may be NaN.
-            returns = advantages + (values if mask is None else np.where(mask, values, 0))
+            if mask is None:
+                returns = advantages + values
+            else:  # Masked values may be anything.
+                returns = np.add(advantages, values, out=np.zeros_like(advantages), where=mask)
         if normalize:
             standardize(advantages, mask, self.moments)
         if mask is None:

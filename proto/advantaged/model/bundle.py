@@ -8,7 +8,7 @@ import numpy as np
 
 from advantaged.model.arrays import Array
 from advantaged.model.batch import Batch, Estimate
-from advantaged.model.checks import check, require_constant_in_time
+from advantaged.model.checks import check, require_constant_in_time, require_many
 from advantaged.model.errors import InvalidRolloutError
 from advantaged.model.estimators import Estimator
 from advantaged.model.layout import Layout
@@ -78,6 +78,7 @@ class Bundle:
     @classmethod
     def of_episodes(cls, rollouts: Iterable[Rollout], estimator: Estimator) -> Self | None:
         """The checked rollouts of one `compute_episodes`, or None if there are none."""
+        require_many(rollouts)
         members: list[Member] = []
         autoreset = None
         for position, rollout in enumerate(rollouts):

@@ -7,7 +7,7 @@ from advantaged.model.batch import Batch
 from advantaged.model.errors import InvalidRolloutError
 from advantaged.model.estimators import Estimator
 from advantaged.model.layout import Layout, RaggedLayout
-from advantaged.model.rollout import Rollout, autoreset_mode
+from advantaged.model.rollout import STEP_FLAGS, Rollout, autoreset_mode
 
 
 def check(
@@ -51,7 +51,7 @@ def check(
     ):
         if given is not None:
             per_step[name] = layout.flatten(layout.checked(name, as_floats(name, given, dtype)))
-    for name in ("terminated", "truncated", "mask"):
+    for name in STEP_FLAGS:
         if (given := getattr(rollout, name)) is not None:
             per_step[name] = layout.flatten(layout.checked(name, as_flags(name, given)))
 
@@ -78,6 +78,11 @@ def check(
 def require_estimator(estimator: object) -> None:
     if not isinstance(estimator, Estimator) or type(estimator) is Estimator:
         raise InvalidRolloutError("estimator", f"is {estimator!r:.60}; pass one such as GAE()")
+
+
+def require_many(rollouts: object) -> None:
+    if isinstance(rollouts, Rollout):
+        raise InvalidRolloutError("rollouts", "is one Rollout; pass a list of them, or use compute")
 
 
 def require_constant_in_time(estimator: Estimator, time_axis: int) -> None:

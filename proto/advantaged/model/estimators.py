@@ -68,6 +68,8 @@ class Estimator:
 
     needs: ClassVar[tuple[str, ...]] = ("values",)
     """The fields that a rollout must have, beside `rewards`."""
+    uses_baseline: ClassVar[bool] = True
+    """Whether `values`, if given, enter the answer at every step."""
     streams: ClassVar[bool] = True
     """Whether a step's answer can be known before its trajectory ends."""
 
@@ -175,7 +177,7 @@ class TotalReward(Estimator):
     """The episode's undiscounted return from its first step in the rollout, at each step."""
 
     needs = ()
-    streams = False
+    uses_baseline = streams = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,6 +199,9 @@ class VTrace(Estimator):
         trace = _largest(self.gamma) * _largest(self.lam)
         return trace and trace * self.c_clip
 
+    def lookahead(self, resolution: float) -> float:
+        return super().lookahead(resolution) + 1  # The first hop has no c.
+
 
 @dataclass(frozen=True, eq=False)
 class GRPO(Estimator):
@@ -207,7 +212,7 @@ class GRPO(Estimator):
     """
 
     needs = ("groups",)
-    streams = False
+    uses_baseline = streams = False
     scale: bool = True
     group_size: int | None = None
 
@@ -217,5 +222,5 @@ class RLOO(Estimator):
     """A = S − the mean of the group's other scores. `returns` is S, the reward sum."""
 
     needs = ("groups",)
-    streams = False
+    uses_baseline = streams = False
     group_size: int | None = None

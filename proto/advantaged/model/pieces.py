@@ -11,6 +11,8 @@ from advantaged.model.batch import Batch, Estimate
 from advantaged.model.errors import InvalidRolloutError
 from advantaged.model.moments import Moments
 
+PIECE_STEPS = 1 << 17
+"""Small enough to stay in cache, and large enough to be worth a message."""
 _CACHE_LINE_COLUMNS = 16
 
 
@@ -59,15 +61,15 @@ class Piece:
         return error.at([*step, numbers[trajectory]])
 
 
-def split(batch: Batch, aim_steps: int, max_steps: int) -> Iterator[Piece]:
-    """Pieces of about `aim_steps`. Only a lone trajectory or group is over `max_steps`."""
+def split(batch: Batch, max_steps: int) -> Iterator[Piece]:
+    """Pieces of about PIECE_STEPS. Only a lone trajectory or group is over `max_steps`."""
     count = batch.trajectories
     groups = batch.per_trajectory.get("groups")
     if batch.lengths is None and groups is None:
         length = max(batch.shape[0], 1)
         # Columns are read a cache line at a time, so take whole lines while that stays moderate.
-        lines = max(round(aim_steps / length / _CACHE_LINE_COLUMNS), 1)
-        width = max(min(lines * _CACHE_LINE_COLUMNS, min(4 * aim_steps, max_steps) // length), 1)
+        lines = max(round(PIECE_STEPS / length / _CACHE_LINE_COLUMNS), 1)
+        width = max(min(lines * _CACHE_LINE_COLUMNS, min(4 * PIECE_STEPS, max_steps) // length), 1)
         for start in range(0, count, width):
             yield Piece(batch, slice(start, min(start + width, count)))
         return
@@ -81,7 +83,7 @@ def split(batch: Batch, aim_steps: int, max_steps: int) -> Iterator[Piece]:
             order = np.argsort(codes, kind="stable")
             weights = weights[order]
     before = np.concatenate([[0], np.cumsum(weights)])[cuts]
-    room = min(aim_steps + aim_steps // 8, max_steps)
+    room = min(PIECE_STEPS + PIECE_STEPS // 8, max_steps)
     chosen = [0]
     while chosen[-1] < len(cuts) - 1:
         furthest = int(np.searchsorted(before, before[chosen[-1]] + room, "right")) - 1
@@ -100,6 +102,8 @@ class Assembly:
         self._moments: list[Moments] = []
 
     def add(self, piece: Piece, estimate: Estimate) -> None:
+        if not estimate.advantages.size:  # It says nothing about how returns are derived.
+            return
         piece.put(self._advantages, estimate.advantages)
         if estimate.returns is not None:
             if self._returns is None:

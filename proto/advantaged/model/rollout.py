@@ -18,6 +18,10 @@ from advantaged.model.arrays import (
 from advantaged.model.errors import InvalidRolloutError, NonFiniteError
 from advantaged.model.layout import Layout
 
+STEP_FLAGS = ("terminated", "truncated", "mask")
+PER_STEP_FIELDS = ("rewards", "values", "final_values", "log_ratios", *STEP_FLAGS)
+PER_TRAJECTORY_FIELDS = ("last_values", "starts_with_reset", "groups")
+
 
 @dataclass(kw_only=True, eq=False, slots=True)
 class Rollout:

@@ -39,11 +39,11 @@ class Flush(NamedTuple):
     last_values: Array | None
 
 
-class Sequence(NamedTuple):
+class RequestSequence(NamedTuple):
     requests: list[memoryview]
 
 
-Continuing = Start | Chunk | Flush | Sequence | None
+Continuing = Start | Chunk | Flush | RequestSequence | None
 
 
 @cache
@@ -99,10 +99,10 @@ def _plan_continuing(tensors: TensorReader, request: pb.ContinueRolloutRequest) 
             reads = [TensorReader().plan("sequence", part) for part in parts]
             in_payload = sum(part.shape[0] for part in parts if not part.data)
 
-            def read(payload: memoryview) -> Sequence:
+            def read(payload: memoryview) -> RequestSequence:
                 if in_payload > len(payload):  # Parts that overlap would multiply the work.
                     raise InvalidRolloutError("sequence", "claims more bytes than were sent")
-                return Sequence([read_part(payload).data for read_part in reads])
+                return RequestSequence([read_part(payload).data for read_part in reads])
 
             return read
     return lambda _: None

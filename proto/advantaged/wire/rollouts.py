@@ -9,6 +9,7 @@ import numpy as np
 from advantaged.model import InvalidRolloutError, Rollout
 from advantaged.model.arrays import Array, as_flags, as_floats, contiguous, float_dtype, id_codes
 from advantaged.model.batch import Batch
+from advantaged.model.rollout import PER_TRAJECTORY_FIELDS
 from advantaged.v1 import advantage_pb2 as pb
 from advantaged.wire.frames import Fields, Plan
 from advantaged.wire.tensors import TensorReader, TensorWriter
@@ -19,7 +20,6 @@ _AUTORESET = {
     "next_step": pb.AUTORESET_NEXT_STEP,
 }
 _MODES = {code: mode for mode, code in _AUTORESET.items()}
-_PER_TRAJECTORY = ("last_values", "starts_with_reset", "groups")
 
 
 def write_batch(batch: Batch, tensors: TensorWriter) -> Fields:
@@ -47,7 +47,7 @@ def plan_rollout(message: pb.Rollout, tensors: TensorReader) -> Plan[tuple[Rollo
         "time_axis": message.time_axis,
     }
     arrays = [
-        (field.name, tensors.plan(field.name, value, field.name in _PER_TRAJECTORY))
+        (field.name, tensors.plan(field.name, value, field.name in PER_TRAJECTORY_FIELDS))
         for field, value in message.ListFields()
         if isinstance(value, pb.Tensor)
     ]

@@ -9,6 +9,7 @@ import numpy as np
 from advantaged.model.arrays import BOOL, FLOAT32, FLOAT64, Array, DType, as_floats, contiguous
 from advantaged.model.errors import InvalidRolloutError, TooLargeError
 from advantaged.model.layout import Shape
+from advantaged.model.rollout import STEP_FLAGS
 from advantaged.v1 import advantage_pb2 as pb
 from advantaged.wire.frames import Fields, Payload, Plan
 
@@ -31,7 +32,7 @@ _WRITTEN = {
     np.dtype(np.uint8): pb.DTYPE_UINT8,
     BOOL: pb.DTYPE_UINT8,
 }
-_FLAGS = ("terminated", "truncated", "mask", "starts_with_reset")
+_FLAGS = (*STEP_FLAGS, "starts_with_reset")
 
 
 class Style(Enum):

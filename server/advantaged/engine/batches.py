@@ -12,9 +12,8 @@ from advantaged.model import Estimator, InvalidRolloutError, Moments, Result, Ro
 from advantaged.model.batch import Batch, Estimate
 from advantaged.model.bundle import Bundle
 from advantaged.model.checks import check
-from advantaged.model.pieces import Assembly, split
+from advantaged.model.pieces import PIECE_STEPS, Assembly, split
 
-_PIECE_STEPS = 1 << 17
 _SAFE_TO_ADD = 1e30  # Less than half the gap between the largest float32 and its neighbour.
 
 
@@ -43,18 +42,20 @@ def compute_episodes(
 def estimate(batch: Batch) -> Estimate:
     """The answer to a checked batch. An error is indexed by step and trajectory."""
     size = batch.size
-    if not size:
-        return Estimate.empty(batch)
-    if size <= 2 * _PIECE_STEPS or (batch.lengths is None and "mask" not in batch.per_step):
-        return estimate_steps(Steps(batch))
+    if size <= 2 * PIECE_STEPS or (batch.lengths is None and "mask" not in batch.per_step):
+        return _estimate_whole(batch)
     # Leaving out masked steps takes several working arrays; in pieces they stay in cache.
     assembly = Assembly(batch)
-    for piece in split(batch, _PIECE_STEPS, size):
+    for piece in split(batch, size):
         try:
-            assembly.add(piece, estimate_steps(Steps(piece.batch())))
+            assembly.add(piece, _estimate_whole(piece.batch()))
         except InvalidRolloutError as error:
             raise piece.locate(error) from None
     return assembly.estimate()
+
+
+def _estimate_whole(batch: Batch) -> Estimate:
+    return estimate_steps(Steps(batch)) if batch.size else Estimate.empty(batch)
 
 
 def estimate_steps(steps: Steps) -> Estimate:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from advantaged.engine.batches import estimate_steps
-from advantaged.engine.fillers import episode_ends, filler_rows
+from advantaged.engine.fillers import end_flags, filler_rows
 from advantaged.engine.steps import Steps
 from advantaged.model import InvalidRolloutError, Moments, Rollout, TooLargeError
 from advantaged.model.arrays import Array, ArrayLike
@@ -31,14 +31,14 @@ class Position(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Chunk:
+class HeldChunk:
     batch: Batch
     layout: Layout
     after: Position
     nbytes: int
 
 
-Released = list[tuple[Chunk, Estimate]]
+Released = list[tuple[HeldChunk, Estimate]]
 
 
 class Continuation:
@@ -48,7 +48,7 @@ class Continuation:
         self._checks = checks
         self._max_bytes = max_bytes
         self._answered = self.received = start
-        self.chunks: list[Chunk] = []
+        self.chunks: list[HeldChunk] = []
         self.rows = self.nbytes = 0
         self._next_try_rows = self._next_try_bytes = 0
 
@@ -61,7 +61,7 @@ class Continuation:
             self.received = Position(number + 1, batch.autoreset, self._filler_after(batch, layout))
         except InvalidRolloutError as error:
             raise error.within(number, "chunk") from None
-        chunk = Chunk(batch, layout, self.received, batch.nbytes + _CHUNK_OVERHEAD_BYTES)
+        chunk = HeldChunk(batch, layout, self.received, batch.nbytes + _CHUNK_OVERHEAD_BYTES)
         self.chunks.append(chunk)
         self.rows += layout.length
         self.nbytes += chunk.nbytes
@@ -102,7 +102,7 @@ class Continuation:
         batch.per_trajectory["starts_with_reset"] = starts
         if not batch.size:
             return starts
-        ended = episode_ends(batch)
+        ended = end_flags(batch)
         if ended is None:
             return np.zeros_like(starts)
         return np.asarray(ended[-1] & ~filler_rows(batch, ended)[-1])

@@ -3,7 +3,7 @@
 import numpy as np
 
 from advantaged.engine.steps import Steps
-from advantaged.model import InvalidRolloutError, NonFiniteError, TotalReward
+from advantaged.model import InvalidRolloutError, NonFiniteError
 
 _WHY_NEEDED = {
     "last_values": "the episode is still running at the last step: pass V of the state after it, "
@@ -17,9 +17,8 @@ _WHY_NEEDED = {
 def diagnose(steps: Steps) -> InvalidRolloutError:
     batch = steps.batch
     grouped = "groups" in batch.estimator.needs
-    reads_values = not grouped and not isinstance(batch.estimator, TotalReward)
     for field in ("values", "rewards", "log_ratios"):
-        if field in steps and (field != "values" or reads_values):
+        if field in steps and (field != "values" or batch.estimator.uses_baseline):
             flat = steps[field].reshape(-1)
             if (bad := np.flatnonzero(~np.isfinite(flat))).size:
                 problem = f"is {flat[bad[0]]} (as {batch.dtype}) at a valid step; it must be finite"

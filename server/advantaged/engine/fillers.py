@@ -6,7 +6,7 @@ from advantaged.model.arrays import Array
 from advantaged.model.batch import Batch
 
 
-def episode_ends(batch: Batch) -> Array | None:
+def end_flags(batch: Batch) -> Array | None:
     """Where either flag is set."""
     terminated, truncated = batch.per_step.get("terminated"), batch.per_step.get("truncated")
     if terminated is None or truncated is None:

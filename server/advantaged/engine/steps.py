@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from advantaged.engine.fillers import episode_ends, filler_rows
+from advantaged.engine.fillers import end_flags, filler_rows
 from advantaged.model.arrays import FLOAT64, Array, contiguous
 from advantaged.model.batch import Batch
 
@@ -34,12 +34,12 @@ class Steps:
             mask = None
         self.batch = batch = batch if mask is None else batch.packed()
         self.dtype = FLOAT64 if batch.estimator.decay > _FLOAT32_DECAY else batch.dtype
-        self.valid = None if mask is None else batch.per_step["mask"]
+        self.valid = None if mask is None else batch.per_step["mask"].copy()
         self.kept: Array | None = None
         """The batch's index of each step, if some were left out."""
         self._fillers: Array | None = None
 
-        ended = episode_ends(batch)
+        ended = end_flags(batch)
         if batch.autoreset == "next_step":
             real = ~filler_rows(batch, ended)
             ended = None if ended is None else ended & real

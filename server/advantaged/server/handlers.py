@@ -49,10 +49,9 @@ class Handlers:
         self._large = ThreadPoolExecutor(1, "large")
         self._huge = ThreadPoolExecutor(1, "huge")
         self._info = pb.GetInfoResponse(version=version("advantaged"), **asdict(limits))
-        self._headers = (
-            (protocol.MAX_MESSAGE_BYTES_HEADER, str(limits.max_message_bytes)),
-            (protocol.MAX_REQUEST_STEPS_HEADER, str(limits.max_request_steps)),
-        )
+        self._headers = protocol.MessageLimits(
+            limits.max_message_bytes, limits.max_request_steps
+        ).headers()
 
     def generic_handler(self) -> grpc.GenericRpcHandler:
         # Compute is served as a stream of one message, which is the same on the wire. That way it

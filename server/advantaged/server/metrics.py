@@ -23,9 +23,8 @@ METHOD_TYPES = {
 }
 REASONS = ("invalid", "non_finite", "too_large", "busy", "stalled", "unauthenticated", "internal")
 
-_BUCKETS = [round(m * 10.0**e, 6) for e in range(-5, 1) for m in (5, 7.5, 10, 15, 25)][
-    :-2
-]  # 50 µs to 10 s
+_BUCKETS_MS = (0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 10, 25, 50, 100, 250, 500)
+_BUCKETS = (*(round(ms / 1000, 6) for ms in _BUCKETS_MS), 1, 2.5, 10)
 _GRPC_LABELS = ["grpc_type", "grpc_service", "grpc_method"]
 
 

@@ -12,8 +12,11 @@ from urllib.parse import unquote
 
 
 def disconnect(peers: set[str]) -> None:
-    """Shut down the TCP connections of peers named as gRPC names them, "ipv4:10.0.0.1:5000"."""
-    wanted = {unquote(peer).partition(":")[2] for peer in peers}
+    """Shut down the connections of peers named as gRPC names them, "ipv4:10.0.0.1:5000".
+
+    Peers on a Unix socket have no names, so they all go together.
+    """
+    wanted = {"unix" if p.startswith("unix") else unquote(p).partition(":")[2] for p in peers}
     for descriptor in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):  # Not a socket, or closed since.
             probe = socket.socket(fileno=descriptor)
@@ -25,6 +28,8 @@ def disconnect(peers: set[str]) -> None:
 
 
 def _peer_address(connection: socket.socket) -> str | None:
+    if connection.family == socket.AF_UNIX:  # Those that were accepted have both a path and a peer.
+        return "unix" if connection.getsockname() and connection.getpeername() is not None else None
     if connection.family not in (socket.AF_INET, socket.AF_INET6):
         return None
     host, port = connection.getpeername()[:2]

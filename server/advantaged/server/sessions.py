@@ -81,7 +81,7 @@ class Chunks:
     def answer(self, message: bytes) -> Answer:
         try:
             request = self._read(message)
-            if isinstance(request, incoming.Sequence):
+            if isinstance(request, incoming.RequestSequence):
                 count, released = (
                     len(request.requests),
                     self._take(map(self._read, request.requests)),
