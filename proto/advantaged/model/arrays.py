@@ -59,6 +59,8 @@ def float_dtype(array: Array) -> DType:
 
 
 def as_floats(field: str, value: ArrayLike, dtype: DType) -> Array:
+    if type(value) is np.ndarray and value.dtype is dtype:
+        return value
     array = as_numbers(field, value)
     if array.dtype == dtype:
         return array

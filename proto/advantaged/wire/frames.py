@@ -53,9 +53,7 @@ class Payload:
             return _serialize(kind, fields)
         few = len(self._parts) <= 2 * _REMEMBERED_ARRAYS
         rest = (_serialize_remembered if few else _serialize)(kind, fields)
-        n = self.size
-        length = (n & 127 | 128, n >> 7 & 127 | 128, n >> 14 & 127 | 128, n >> 21 & 127 | 128)
-        return b"".join([bytes((_TAG, *length, n >> 28)), *self._parts, rest])
+        return b"".join([_prefix(self.size), *self._parts, rest])
 
 
 def _serialize(kind: type[Message], fields: tuple[tuple[str, Any], ...]) -> bytes:
@@ -89,20 +87,26 @@ class Decoder(Generic[T]):
         self._remembered_plan = lru_cache(_REMEMBERED)(plan)
 
     def __call__(self, data: bytes | memoryview) -> T:
-        payload, rest = _split(data)
+        start, stop = _payload_span(bytes(data[:_PREFIX_BYTES]))
+        if stop > len(data):
+            start = stop = 0  # The generated code will refuse it.
+        payload, rest = memoryview(data)[start:stop], bytes(data[stop:])
         plan = self._remembered_plan if len(rest) <= _REMEMBERED_BYTES else self._plan
         return plan(rest)(payload)
 
 
-def _split(data: bytes | memoryview) -> tuple[memoryview, bytes]:
-    """A leading payload, if there is one, and the rest of the message."""
-    if data and data[0] == _TAG:
+@lru_cache(_REMEMBERED)
+def _prefix(size: int) -> bytes:
+    return bytes((_TAG, *(size >> shift & 127 | 128 for shift in (0, 7, 14, 21)), size >> 28))
+
+
+@lru_cache(_REMEMBERED)
+def _payload_span(prefix: bytes) -> tuple[int, int]:
+    """Where a message that starts so has its payload; empty if that is not its first field."""
+    if prefix and prefix[0] == _TAG:
         size = 0
-        for count, byte in enumerate(data[1:_PREFIX_BYTES]):
+        for count, byte in enumerate(prefix[1:]):
             size |= (byte & 127) << 7 * count
             if byte < 128:
-                stop = count + 2 + size
-                if size and stop <= len(data):
-                    return memoryview(data)[count + 2 : stop], bytes(data[stop:])
-                break
-    return memoryview(b""), bytes(data)
+                return (count + 2, count + 2 + size) if size else (0, 0)
+    return 0, 0

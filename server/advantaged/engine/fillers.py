@@ -16,19 +16,32 @@ def end_flags(batch: Batch) -> Array | None:
 
 def filler_rows(batch: Batch, ended: Array | None) -> Array:
     """True on each row that follows an episode end. A filler row's own flags do not count."""
-    starts = batch.per_trajectory["starts_with_reset"]
-    firsts: int | Array = 0
+    filler = _after(batch, ended)
+    if ended is None or not (filler & ended).any():
+        return filler
+    # In a run of flags, real rows and filler alternate.
+    stride = batch.shape[1] if batch.lengths is None else 1
+    flags = ended.reshape(-1).nonzero()[0]
+    flags = flags[np.argsort(flags % stride, kind="stable")]
+    opens_run = np.diff(flags, prepend=-2 * stride) != stride
     if batch.lengths is not None:
-        present = batch.lengths > 0
-        firsts, starts = batch.offsets[:-1][present], starts[present]
-    filler = np.zeros(batch.shape, bool)
+        opens_run |= batch.offsets[batch.offsets.searchsorted(flags)] == flags
+    numbers = np.arange(len(flags))
+    opener = np.maximum.accumulate(numbers * opens_run)
+    on_filler = (numbers - opener + filler.reshape(-1)[flags[opener]]) & 1 == 1
+    counted = ended.copy()
+    counted.reshape(-1)[flags[on_filler]] = False
+    return _after(batch, counted)
+
+
+def _after(batch: Batch, ended: Array | None) -> Array:
+    starts = batch.per_trajectory["starts_with_reset"]
+    after = np.zeros(batch.shape, bool)
     if ended is not None:
-        filler[1:] = ended[:-1]
-    filler[firsts] = starts
-    if ended is not None and (filler & ended).any():
-        # In a run of flags, real rows and filler alternate from the last row known to be real.
-        rows = np.arange(len(filler)).reshape(-1, *[1] * (filler.ndim - 1))
-        real = np.where(filler, -1, rows)
-        real[firsts] = firsts - starts.astype(int)
-        filler = (rows - np.maximum.accumulate(real, axis=0)) & 1 == 1
-    return filler
+        after[1:] = ended[:-1]
+    if batch.lengths is None:
+        after[0] = starts
+    else:
+        present = batch.lengths > 0
+        after[batch.offsets[:-1][present]] = starts[present]
+    return after
