@@ -7,7 +7,7 @@ _COLOURS = ("#c2410c", "#1d4ed8", "#60a5fa", "#6b7280", "#15803d")
 
 def draw(panels: dict[str, dict[str, dict[str, float]]], path: str) -> None:
     """For each shape, every contender's time over ours, which is the first."""
-    figure, axes = plt.subplots(len(panels), figsize=(9, 7), sharex=True, layout="constrained")
+    figure, axes = plt.subplots(len(panels), figsize=(11, 7), sharex=True, layout="constrained")
     for panel, (title, results) in zip(axes, panels.items(), strict=True):
         ours, *others = [*next(iter(results.values()))][:5]
         panel.axhline(1, color=_COLOURS[0], label=ours)
