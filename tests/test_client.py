@@ -193,7 +193,7 @@ while True:
             actor.kill()
 
 
-@pytest.mark.parametrize("target", ["", [], ["a:1", "b"], ["a:1", "unix:/b"]])
+@pytest.mark.parametrize("target", ["", 50051, "http://a:1", [], ["a:1", "b"], ["a:1", "unix:/b"]])
 def test_a_bad_target_is_refused_at_once(target):
     with pytest.raises(ValueError, match="host:"):
         Client(target)

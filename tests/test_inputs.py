@@ -107,6 +107,7 @@ def flag_of(value):
         ({"truncated": np.zeros(6)}, r"truncated has shape \[6\]"),
         ({"last_values": np.zeros((4, 1))}, r"last_values has shape \[4, 1\].*\[4\]"),
         ({"last_values": np.zeros(1)}, r"last_values has shape \[1\]"),
+        ({"last_values": np.zeros(6)}, "last_values has shape.*time_axis=1"),
         ({"autoreset": "nextstep"}, "autoreset is 'nextstep'"),
         ({"autoreset": "next_step"}, "starts_with_reset is required"),
         ({"starts_with_reset": True}, "starts_with_reset is set, but only"),

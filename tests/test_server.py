@@ -165,6 +165,7 @@ def test_a_unix_socket_serves_and_is_not_taken_over(tmp_path):
         (["--port=0", "--metrics-port={port}"], {}, "cannot serve metrics .* already in use"),
         ([], {"ADVANTAGED_PORT": "tcp://127.0.0.1:1"}, "enableServiceLinks"),
         ([], {"ADVANTAGED_WORKERS": "many"}, "ADVANTAGED_WORKERS"),
+        (["--max-message-bytes=32MB"], {}, "such as 33554432 or 32MiB"),
         (["--grace-seconds=nan"], {}, "grace-seconds"),
     ],
 )

@@ -35,7 +35,7 @@ class BaseClient:
             tls_cert: A PEM file with this client's certificate, for mutual TLS.
             tls_key: A PEM file with that certificate's key.
             tls_server_name: The name to expect in the server's certificate, if not the target's.
-            token: A bearer token. Without it or `token_file`, ADVANTAGED_TOKEN is used if set.
+            token: A bearer token. The default is ADVANTAGED_TOKEN_FILE, or else ADVANTAGED_TOKEN.
             token_file: A file whose first line is the token.
         """
         if timeout is not None and not timeout > 0:

@@ -38,6 +38,8 @@ class Credentials:
         token, path = self._settings.token, self._settings.token_file
         if token is not None and path is not None:
             raise AuthenticationError("pass token or token_file, not both")
+        if token is None and path is None:
+            path = os.environ.get("ADVANTAGED_TOKEN_FILE")
         if path is not None:
             token = _read("token_file", path).decode("utf-8-sig", errors="replace")
         if token is None:

@@ -31,6 +31,21 @@ HUNG_UP_AFTER_TLS = (
 )
 
 
+_HINTS = {
+    "Connection refused": "is `advantaged serve` running there?",
+    "Expected SETTINGS frame": "is that the metrics port, not the gRPC one?",
+    "WRONG_VERSION_NUMBER": "the server does not use TLS",
+    "CERTIFICATE_VERIFY_FAILED": "pass the server's authority as tls_ca",
+    "Hostname Verification": "pass the name in its certificate as tls_server_name",
+    "token is required": "pass token or token_file, or set ADVANTAGED_TOKEN",
+}
+
+
+def with_hint(details: str) -> str:
+    """gRPC's account of a failure, and its likely cause."""
+    return details + "".join(f" ({hint})" for sign, hint in _HINTS.items() if sign in details)
+
+
 def explain(error: BaseException | None, settings: Settings) -> tuple[str, AdvantagedError | None]:
     """Why a stream ended, and the error to raise if trying again cannot help."""
     if isinstance(error, grpc.aio.AioRpcError):
@@ -43,16 +58,16 @@ def explain(error: BaseException | None, settings: Settings) -> tuple[str, Advan
 def _describe(error: grpc.aio.AioRpcError, settings: Settings) -> str:
     details = str(error.details())[:300]
     if not _HUNG_UP.search(details) or _HANDSHAKE.search(details):
-        return details
+        return with_hint(details)
     return HUNG_UP_AFTER_TLS if settings.uses_tls else f"{details} (does the server expect TLS?)"
 
 
 def _final_error(error: grpc.aio.AioRpcError, settings: Settings) -> AdvantagedError | None:
     code, details = error.code(), str(error.details())[:300]
     if code in (_Code.UNAUTHENTICATED, _Code.PERMISSION_DENIED):
-        return AuthenticationError(f"{settings.target} refused the call: {details}")
+        return AuthenticationError(f"{settings.target} refused the call: {with_hint(details)}")
     if code == _Code.UNAVAILABLE and settings.uses_tls and _TLS_REFUSAL.search(details):
-        return AuthenticationError(f"TLS with {settings.target} failed: {details}")
+        return AuthenticationError(f"TLS with {settings.target} failed: {with_hint(details)}")
     if code == _Code.RESOURCE_EXHAUSTED:
         return TooLargeError(
             "message", f"is over the server's limit (max_message_bytes): {details}"

@@ -7,6 +7,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from advantaged.client.base import BaseClient
+from advantaged.client.failures import with_hint
 from advantaged.client.network import network_loop
 from advantaged.model import UnavailableError
 
@@ -21,7 +22,7 @@ def health_status(client: BaseClient) -> str:
             reply = await stub.Check(health_pb2.HealthCheckRequest(), timeout=settings.timeout)
         except grpc.aio.AioRpcError as error:
             raise UnavailableError(
-                f"{settings.target} does not answer: {error.details()}"
+                f"{settings.target} does not answer: {with_hint(str(error.details()))}"
             ) from None
         return str(reply.ServingStatus.Name(reply.status))
 

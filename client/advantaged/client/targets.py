@@ -4,7 +4,7 @@ import asyncio
 import ipaddress
 import random
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -12,9 +12,13 @@ Target = str | tuple[str, ...]
 
 
 def checked_target(target: str | Sequence[str]) -> Target:
-    addresses = (target,) if isinstance(target, str) else tuple(target)
+    addresses = (
+        (target,) if isinstance(target, str) or not isinstance(target, Iterable) else tuple(target)
+    )
     if not addresses or not all(isinstance(a, str) and a for a in addresses):
         raise ValueError("target must be a gRPC target such as 'host:50051', or a list of them")
+    if addresses[0].startswith(("http://", "https://", "grpc://", "tcp://")):
+        raise ValueError("target is a URL; pass 'host:port', and tls=True for TLS")
     if len(addresses) == 1:
         return addresses[0]
     for address in addresses:

@@ -35,7 +35,7 @@ def _clip(field: str, value: ArrayLike) -> float:
 def as_count(field: str, value: ArrayLike) -> int:
     array = as_numbers(field, value)
     if array.ndim or not 1 <= array < math.inf or array % 1:
-        raise InvalidRolloutError(field, "must be a whole number, at least 1")
+        raise InvalidRolloutError(field, f"must be a whole number, at least 1, as in {field}=5")
     return min(int(array), MAX_COUNT)
 
 

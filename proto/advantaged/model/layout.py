@@ -64,11 +64,16 @@ class Layout:
             return array.reshape(-1)
         if scalar and not array.ndim:
             return np.full(self.trajectories, array)
-        raise InvalidRolloutError(
-            field,
+        problem = (
             f"has shape {list(array.shape)}; pass one entry per trajectory, in shape "
-            f"{list(self.batch_shape)}{', or a scalar' if scalar else ''}",
+            f"{list(self.batch_shape)}{', or a scalar' if scalar else ''}"
         )
+        if array.shape == (self.length,) and self.time_axis == 0:
+            if self.batch_shape:
+                problem += "; if rewards is [B, T], set time_axis=1"
+            elif field == "groups":
+                problem += "; for one score per sample, pass rewards=scores[None]"
+        raise InvalidRolloutError(field, problem)
 
     def flatten(self, array: Array) -> Array:
         if self._as_is:

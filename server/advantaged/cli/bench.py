@@ -43,7 +43,7 @@ def bench(
     as_json: bool,
     **client_settings: Any,
 ) -> None:
-    """Measure a running server with random rollouts, to size a deployment."""
+    """Measure a running server with random rollouts."""
     kind = _NAMES[estimator]
     settings = NStep(n=_N_STEP_N) if kind is NStep else kind()
     with plain_errors(), click.progressbar(length=100, label="Measuring", file=sys.stderr) as bar:

@@ -22,7 +22,7 @@ _ACTORS, _LENGTH, _WIDTH, _SECONDS = 3, 128, 8, 2.0
 
 @click.command()
 def demo() -> None:
-    """Start a server, stream rollouts to it from a few actors, and read its metrics."""
+    """Run a server and a few actors, and show the metrics."""
     for name in [name for name in os.environ if name.startswith("ADVANTAGED_")]:
         del os.environ[name]  # They describe some other server.
     with plain_errors(), _server() as (address, metrics_url), Client(address) as client:

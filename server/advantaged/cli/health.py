@@ -43,4 +43,6 @@ def _over_http(host: str, port: int, timeout: float) -> str:
             connection.request("GET", "/healthz")
             return "SERVING" if connection.getresponse().read(8) == b"SERVING\n" else "NOT_SERVING"
     except (OSError, HTTPException) as error:
-        raise click.ClickException(f"{host}:{port}/healthz does not answer: {error}") from None
+        raise click.ClickException(
+            f"{host}:{port}/healthz does not answer: {error!r:.120}"
+        ) from None

@@ -1,7 +1,6 @@
 """Actor processes that put a server under load, for `bench` and `demo`."""
 
 import multiprocessing
-import signal
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
@@ -12,6 +11,7 @@ from threading import BrokenBarrierError
 import numpy as np
 
 from advantaged.client import Client, Estimator, Rollout
+from advantaged.server.signals import ignoring_ctrl_c
 
 _START_SECONDS = 120.0
 _start: Barrier
@@ -58,7 +58,8 @@ def run_load(load: Load, on_progress: Callable[[float], object] = lambda _: None
     start, abort = context.Barrier(load.actors + 1), context.Event()
     with ProcessPoolExecutor(load.actors, context, _enter, (start, abort)) as pool:
         try:
-            actors = [pool.submit(_act, load, seed) for seed in range(load.actors)]
+            with ignoring_ctrl_c():
+                actors = [pool.submit(_act, load, seed) for seed in range(load.actors)]
             while start.n_waiting < load.actors:
                 for failed in wait(actors, 0.02, "FIRST_EXCEPTION").done:
                     failed.result()
@@ -77,7 +78,6 @@ def run_load(load: Load, on_progress: Callable[[float], object] = lambda _: None
 def _enter(start: Barrier, abort: Event) -> None:
     global _start, _abort
     _start, _abort = start, abort
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent says when to stop.
 
 
 def _act(load: Load, seed: int) -> Outcome:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -42,6 +43,17 @@ class Port(click.IntRange):
                 "enableServiceLinks: false in the pod, or set the variable yourself"
             )
         return super().convert(value, param, ctx)
+
+
+class ByteCount(click.IntRange):
+    """A number of bytes, with KiB, MiB or GiB if wanted."""
+
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not (match := re.fullmatch(r"(\d+) ?(?:([KMG])iB?)?", str(value))):
+            self.fail("pass a number of bytes, such as 33554432 or 32MiB")
+        return super().convert(int(match[1]) * 1024 ** " KMG".index(match[2] or " "), param, ctx)
 
 
 class Seconds(click.FloatRange):

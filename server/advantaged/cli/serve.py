@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from advantaged.cli.options import Decorator, Port, Seconds, mirrored, secret_file
+from advantaged.cli.options import ByteCount, Decorator, Port, Seconds, mirrored, secret_file
 from advantaged.server.settings import MIB, Limits, Settings, StartupError
 
 
@@ -32,16 +32,24 @@ def _setting(flag: str, kind: Any, help_text: str) -> Decorator:
 @_setting("--port", Port(), "The gRPC port; 0 picks a free one.")
 @_setting("--unix-socket", str, "Serve gRPC on this path instead of a port.")
 @_setting("--metrics-port", Port(), "The HTTP port of /metrics and /healthz; 0 picks a free one.")
-@mirrored("--workers", "Processes, or auto.", default="1", metavar="N|auto", callback=_workers)
+@mirrored(
+    "--workers",
+    "Processes on the port; auto follows the CPU quota.",
+    default="1",
+    metavar="N|auto",
+    callback=_workers,
+)
 @secret_file("--tls-cert", "The server's PEM certificate chain.")
 @secret_file("--tls-key", "Its PEM key.")
 @secret_file("--tls-client-ca", "Require client certificates from these authorities.")
 @secret_file("--token-file", "Require one of these bearer tokens, one a line; or ADVANTAGED_TOKEN.")
-@_setting("--max-message-bytes", click.IntRange(16 * 1024, 1024 * MIB), "The largest message.")
+@_setting("--max-message-bytes", ByteCount(16 * 1024, 1024 * MIB), "The largest message.")
 @_setting("--max-request-steps", click.IntRange(1, 1 << 26), "The most steps in one message.")
 @_setting("--max-streams", click.IntRange(1, 1_000_000), "The most open calls per worker.")
-@_setting("--max-stream-buffer-bytes", click.IntRange(1, 1 << 50), "The most one stream holds.")
-@_setting("--max-buffer-bytes", click.IntRange(1, 1 << 50), "The most all calls of a worker hold.")
+@_setting("--max-stream-buffer-bytes", ByteCount(16 * 1024, 1 << 50), "The most one stream holds.")
+@_setting(
+    "--max-buffer-bytes", ByteCount(16 * 1024, 1 << 50), "The most all calls of a worker hold."
+)
 @_setting("--max-connection-age-seconds", Seconds(), "How often clients reconnect and read DNS.")
 @_setting("--grace-seconds", Seconds(), "The time from SIGTERM to exit, at most.")
 @_setting("--log-format", click.Choice(["text", "json"], False), "How log lines look.")

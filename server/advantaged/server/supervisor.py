@@ -16,6 +16,7 @@ from prometheus_client.multiprocess import MultiProcessCollector, mark_process_d
 from advantaged.server.logs import configure_logs, log
 from advantaged.server.security import Security
 from advantaged.server.settings import Settings, StartupError
+from advantaged.server.signals import ignoring_ctrl_c
 from advantaged.server.worker import run_worker
 
 _POLL_SECONDS = 0.1
@@ -90,7 +91,8 @@ class Supervisor:
     def _spawn(self) -> BaseProcess:
         arguments = self._settings, self._security, self._directory
         worker = multiprocessing.get_context("spawn").Process(target=_work, args=arguments)
-        worker.start()
+        with ignoring_ctrl_c():
+            worker.start()
         return worker
 
 
