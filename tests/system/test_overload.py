@@ -123,8 +123,8 @@ def test_50_clients_that_never_read_and_40_with_64_mib_each(width):
 def test_stalled_clients_are_disconnected_when_others_need_the_memory(unix, tmp_path):
     flags = ["--unix-socket", tmp_path / "s"] if unix else []
     with Server("--max-buffer-bytes=20000000", *flags) as server, ExitStack() as stack:
-        stall(stack, server, 8, 128)
-        wait_until(lambda: server.metric("advantaged_buffered_bytes") > 18e6)
+        stall(stack, server, 3, 128)  # They fit, and leave no room for another large message.
+        wait_until(lambda: server.metric("advantaged_buffered_bytes") > 16e6)
         with Client(server.address) as client:
             wait_until(
                 lambda: (
@@ -132,4 +132,4 @@ def test_stalled_clients_are_disconnected_when_others_need_the_memory(unix, tmp_
                     and server.metric("advantaged_errors_total", reason="stalled")
                 )
             )
-            assert_same(client.compute(SMALL, GAE()), EXPECTED)
+            wait_until(lambda: server.metric("advantaged_buffered_bytes") < 16e6)

@@ -41,7 +41,7 @@ class Connection:
         self._idle: deque[Link] = deque()
         self._closed = False
         # The rest belongs to the network thread.
-        self.tasks: set[asyncio.Task[None]] = set()
+        self.running: dict[Link, asyncio.Task[None]] = {}
         self._channel: grpc.aio.Channel | None = None
         self._ips: frozenset[str] = frozenset()
 
@@ -105,10 +105,10 @@ class Connection:
     async def _close(self) -> None:
         while link := self.take_idle(Mailbox()):
             link.finish()
-        if self.tasks:
-            await asyncio.wait(self.tasks, timeout=_FINISH_SECONDS)
-        for task in self.tasks:
-            task.cancel()
+        if self.running:
+            await asyncio.wait([*self.running.values()], timeout=_FINISH_SECONDS)
+        for link in self.running:
+            link.cancel()
         channel, self._channel = self._channel, None
         if channel:
             await channel.close()

@@ -49,6 +49,7 @@ class Link:
         self._posted = asyncio.Event()
         self._stale_at = float("inf")
         self._task: asyncio.Task[None] | None = None
+        self._call: Any = None
         self._expiry: asyncio.TimerHandle | None = None
         self._refusal: TooLargeError | None = None
         self._loop = network_loop()
@@ -67,16 +68,23 @@ class Link:
         self._loop.call_soon_threadsafe(self._posted.set)
 
     def cancel(self) -> None:
-        self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
+        self._loop.call_soon_threadsafe(self._cancel)
+
+    def _cancel(self) -> None:
+        # gRPC leaks the message of a read whose task is cancelled, so end the call instead.
+        if self._call is not None:
+            self._call.cancel()
+        elif self._task:
+            self._task.cancel()
 
     def _start(self, retry_delay: float | None) -> None:
         self._task = self._loop.create_task(self._run(retry_delay))
         self._task.add_done_callback(self._end)
-        self._connection.tasks.add(self._task)
+        self._connection.running[self] = self._task
 
     def _end(self, task: "asyncio.Task[None]") -> None:
-        self._connection.tasks.discard(task)
-        self._stale_at, self._task = 0.0, None
+        del self._connection.running[self]
+        self._stale_at, self._task, self._call = 0.0, None, None
         if self._expiry:
             self._expiry.cancel()
         error = self._refusal if task.cancelled() else task.exception()
@@ -94,6 +102,7 @@ class Link:
             metadata=(*connection.credentials.metadata(), (SPLITS_HEADER, "1")),
             wait_for_ready=proven and retry_delay is not None,
         )
+        self._call = call
         # A write that fails hides the call's status. So when in doubt, wait until it is accepted.
         writing = None
         if self._limits and self._method.independent and retry_delay is None:
@@ -106,9 +115,10 @@ class Link:
                 self.mailbox.put((self, response))
                 del response
         finally:
-            if writing:
-                writing.cancel()
             call.cancel()
+            self.finish()
+            if writing:
+                await writing
 
     def _accepted(self, limits: MessageLimits) -> None:
         self._limits = self._connection.limits = limits
@@ -119,7 +129,7 @@ class Link:
 
     async def _write(self, call: Any) -> None:
         with suppress(grpc.RpcError, asyncio.InvalidStateError):  # Reading tells why.
-            while self._outbox or not self._finished:
+            while (self._outbox or not self._finished) and not call.done():
                 if not self._outbox:
                     await self._posted.wait()
                     self._posted.clear()
