@@ -156,6 +156,7 @@ def test_bad_settings_are_named(make, message):
         np.array([b"x", b"y", b"x", b"y"]),
         np.array([2.0, 5.0, 2.0, 5.0]),
         np.array([2**64 - 1, 2**64 - 2] * 2, np.uint64),
+        np.ma.array([2**24, 2**24 + 1] * 2),
         [10**30, 10**30 + 1] * 2,
     ],
 )

@@ -46,7 +46,7 @@ def _to_numpy(value: ArrayLike) -> Array:
         if value.is_floating_point() and value.element_size() < 4:
             value = value.float()
         return np.asarray(value.numpy(force=True))
-    if hasattr(value, "filled"):  # numpy.ma, whose hidden entries must not pass for data
+    if hasattr(value, "filled") and value.mask.any():  # numpy.ma: what it hides is not data.
         return np.asarray(value.astype(float_dtype(value)).filled(np.nan))
     if isinstance(value, list | tuple) and not set(map(type, value)) <= {float, int, bool}:
         value = [_to_numpy(item) for item in value]
