@@ -1,14 +1,12 @@
 """The client for asyncio. Each call means what it does on `Client` and `Stream`."""
 
 import asyncio
-import weakref
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Sequence
 from contextlib import closing
 from typing import Self
 
 from advantaged.client import jobs
-from advantaged.client.base import BaseClient
-from advantaged.client.continuing import ContinuingRollout
+from advantaged.client.base import BaseClient, BaseStream
 from advantaged.client.pipeline import Pipeline
 from advantaged.client.waiting import AsyncMailbox
 from advantaged.model import Estimator, Result, Rollout
@@ -48,7 +46,7 @@ class AsyncClient(BaseClient):
         batch_shape: Sequence[int] | int,
         lookahead: int | None = None,
     ) -> "AsyncStream":
-        return AsyncStream(self, estimator, batch_shape, lookahead)
+        return AsyncStream(self, AsyncMailbox(), estimator, batch_shape, lookahead)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._connection.close)
@@ -60,22 +58,8 @@ class AsyncClient(BaseClient):
         await self.close()
 
 
-class AsyncStream:
+class AsyncStream(BaseStream[AsyncMailbox]):
     """A continuing rollout, for one task at a time."""
-
-    def __init__(
-        self,
-        client: AsyncClient,
-        estimator: Estimator,
-        batch_shape: Sequence[int] | int,
-        lookahead: int | None,
-    ) -> None:
-        self._client = client  # It closes when nothing refers to it.
-        self._mailbox = AsyncMailbox()
-        self._rollout = ContinuingRollout(
-            client._connection, self._mailbox, estimator, batch_shape, lookahead
-        )
-        weakref.finalize(self, self._rollout.close)
 
     async def push(self, chunk: Rollout) -> list[Result]:
         return await self._mailbox.run_async(self._rollout.push(chunk))

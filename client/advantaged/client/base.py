@@ -1,14 +1,19 @@
-"""What `Client` and `AsyncClient` have in common."""
+"""What the blocking and the asyncio client, and their streams, have in common."""
 
 import math
 import weakref
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from advantaged.client.connection import Connection
+from advantaged.client.continuing import ContinuingRollout
 from advantaged.client.settings import FilePath, Settings
 from advantaged.client.targets import checked_target
+from advantaged.client.waiting import Mailbox
+from advantaged.model import Estimator
+
+M = TypeVar("M", bound=Mailbox)
 
 
 class BaseClient:
@@ -59,3 +64,20 @@ class BaseClient:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._settings.target!r})"
+
+
+class BaseStream(Generic[M]):
+    def __init__(
+        self,
+        client: BaseClient,
+        mailbox: M,
+        estimator: Estimator,
+        batch_shape: Sequence[int] | int,
+        lookahead: int | None,
+    ) -> None:
+        self._client = client  # It closes when nothing refers to it.
+        self._mailbox = mailbox
+        self._rollout = ContinuingRollout(
+            client._connection, mailbox, estimator, batch_shape, lookahead
+        )
+        weakref.finalize(self, self._rollout.close)

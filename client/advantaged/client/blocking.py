@@ -1,13 +1,11 @@
 """The client for ordinary code."""
 
-import weakref
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from typing import Self
 
 from advantaged.client import jobs
-from advantaged.client.base import BaseClient
-from advantaged.client.continuing import ContinuingRollout
+from advantaged.client.base import BaseClient, BaseStream
 from advantaged.client.pipeline import Pipeline
 from advantaged.client.waiting import Mailbox
 from advantaged.model import Estimator, Result, Rollout
@@ -54,7 +52,7 @@ class Client(BaseClient):
         lookahead: int | None = None,
     ) -> "Stream":
         """One continuing rollout, whose chunks get the results of the uncut computation."""
-        return Stream(self, estimator, batch_shape, lookahead)
+        return Stream(self, Mailbox(), estimator, batch_shape, lookahead)
 
     def close(self) -> None:
         self._connection.close()
@@ -66,22 +64,8 @@ class Client(BaseClient):
         self.close()
 
 
-class Stream:
+class Stream(BaseStream[Mailbox]):
     """A continuing rollout, for one thread at a time. Each chunk gets one result, in order."""
-
-    def __init__(
-        self,
-        client: Client,
-        estimator: Estimator,
-        batch_shape: Sequence[int] | int,
-        lookahead: int | None,
-    ) -> None:
-        self._client = client  # It closes when nothing refers to it.
-        self._mailbox = Mailbox()
-        self._rollout = ContinuingRollout(
-            client._connection, self._mailbox, estimator, batch_shape, lookahead
-        )
-        weakref.finalize(self, self._rollout.close)
 
     def push(self, chunk: Rollout) -> list[Result]:
         """Send the next steps, and return the results that have arrived."""

@@ -149,12 +149,13 @@ class Rollout:
                 f"has shape {list(values.shape)} but mask has {list(mask.shape)}; pass one value "
                 "per token, that of the state in which the token was chosen",
             )
-        rows = np.flatnonzero(mask.any(axis=1))
+        present = mask.any(axis=1)
+        rows = np.flatnonzero(present)
         ends = mask.shape[1] - 1 - mask[:, ::-1].argmax(axis=1)[rows] if rows.size else rows
         if scores is not None:
             scores = as_floats("scores", scores, rewards.dtype)
             layout.checked_batch("scores", scores, scalar=False)
-            _require_finite("scores", scores, mask.any(axis=1))
+            _require_finite("scores", scores, present)
             rewards[rows, ends] += scores[rows]
         terminated = np.zeros(mask.shape, bool)
         terminated[rows, ends] = True

@@ -46,10 +46,13 @@ class Load:
 
 @dataclass(frozen=True)
 class Outcome:
-    rollouts: int
     seconds: float
     latencies: list[float]
     """Seconds from handing over each rollout to having its result."""
+
+    @property
+    def rollouts(self) -> int:
+        return len(self.latencies)
 
 
 def run_load(load: Load, on_progress: Callable[[float], object] = lambda _: None) -> Outcome:
@@ -72,7 +75,7 @@ def run_load(load: Load, on_progress: Callable[[float], object] = lambda _: None
             abort.set()
             start.abort()
     latencies = [latency for part in parts for latency in part.latencies]
-    return Outcome(len(latencies), max(part.seconds for part in parts), latencies)
+    return Outcome(max(part.seconds for part in parts), latencies)
 
 
 def _enter(start: Barrier, abort: Event) -> None:
@@ -96,7 +99,7 @@ def _act(load: Load, seed: int) -> Outcome:
         try:
             _start.wait(_START_SECONDS)
         except BrokenBarrierError:
-            return Outcome(0, 0.0, [])
+            return Outcome(0.0, [])
         began = time.perf_counter()
         results = (
             client.pipeline(rollouts(), load.estimator)
@@ -104,4 +107,4 @@ def _act(load: Load, seed: int) -> Outcome:
             else (client.compute(each, load.estimator) for each in rollouts())
         )
         latencies = [time.perf_counter() - sent_at[i] for i, _ in enumerate(results)]
-        return Outcome(len(latencies), time.perf_counter() - began, latencies)
+        return Outcome(time.perf_counter() - began, latencies)

@@ -47,10 +47,14 @@ class Continuation:
     def __init__(self, checks: ChunkChecks, start: Position, max_bytes: int) -> None:
         self._checks = checks
         self._max_bytes = max_bytes
-        self._answered = self.received = start
+        self.received = start
         self.chunks: list[HeldChunk] = []
         self.rows = self.nbytes = 0
         self._next_try_rows = self._next_try_bytes = 0
+
+    @property
+    def _answered(self) -> int:
+        return self.received.chunks - len(self.chunks)
 
     def add(self, rollout: Rollout) -> int:
         """Take the next chunk, and return its number of steps."""
@@ -112,14 +116,16 @@ class Continuation:
         stops = list(accumulate(chunk.layout.length for chunk in chunks))
         batch = self._joined(last_values if flush else np.zeros(chunks[0].layout.trajectories))
         ready, laggard = len(chunks), 0
-        whole = Estimate.empty(batch)
-        if batch.size:
+        if not batch.size:
+            whole = Estimate.empty(batch)
+        else:
             steps = Steps(batch)
             if not flush:
                 settled_rows, laggard = self._settle(steps)
                 ready = bisect_right(stops, settled_rows)
             try:
-                whole = estimate_steps(steps) if ready else whole
+                if ready:
+                    whole = estimate_steps(steps)
             except InvalidRolloutError as error:
                 raise self._locate(error, stops) from None
 
@@ -128,7 +134,6 @@ class Continuation:
             for chunk, stop in zip(chunks[:ready], stops, strict=False)
         ]
         if ready:
-            self._answered = chunks[ready - 1].after
             self.rows -= stops[ready - 1]
             self.nbytes -= sum(chunk.nbytes for chunk in chunks[:ready])
             self.chunks = chunks[ready:]
@@ -139,7 +144,7 @@ class Continuation:
                 "(max_stream_buffer_bytes); call flush, or set a shorter lookahead"
             )
             overflow = TooLargeError("trajectory", problem, [laggard])
-            raise chunks[0].layout.locate(overflow).within(self._answered.chunks, "chunk")
+            raise chunks[0].layout.locate(overflow).within(self._answered, "chunk")
         self._next_try_rows = 2 * self.rows
         self._next_try_bytes = max(self._max_bytes, self.nbytes + self.nbytes // 4)
         return released
@@ -194,7 +199,7 @@ class Continuation:
             number = bisect_right(stops, row)
             error = error.at([row - (stops[number - 1] if number else 0), trajectory])
         located = self.chunks[number].layout.locate(error)
-        return located.within(self._answered.chunks + number, "chunk")
+        return located.within(self._answered + number, "chunk")
 
 
 def _rows_of(whole: Estimate, start: int, stop: int, chunk: Batch) -> Estimate:
