@@ -85,7 +85,7 @@ def test_2048_by_10000_works_at_default_limits(client):
 
 
 def test_what_cannot_be_split_is_refused_with_the_limit(cramped):
-    with pytest.raises(TooLargeError, match=r"trajectory\[0\] .* 16384 \(max_message_bytes\)"):
+    with pytest.raises(TooLargeError, match=r"trajectory\[0\] .* 16384 \(max_request_bytes\)"):
         cramped.compute(plain_rollout(5000, 2), GAE())
     grouped = Rollout(rewards=np.ones((100, 60)), groups=[1] * 5 + [2] * 55)
     with pytest.raises(TooLargeError, match=r"groups\[5\] .* 16384 .*scores\[None\]"):

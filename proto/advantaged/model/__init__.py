@@ -5,6 +5,7 @@ from advantaged.model.errors import (
     AuthenticationError,
     InvalidRolloutError,
     NonFiniteError,
+    ServerTooOldError,
     TooLargeError,
     UnavailableError,
 )
@@ -38,6 +39,7 @@ __all__ = [
     "NonFiniteError",
     "Result",
     "Rollout",
+    "ServerTooOldError",
     "TooLargeError",
     "TotalReward",
     "UnavailableError",

@@ -1,7 +1,7 @@
 """The errors that callers catch."""
 
-from collections.abc import Iterable
-from typing import Self
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
 
 class AdvantagedError(Exception):
@@ -9,10 +9,16 @@ class AdvantagedError(Exception):
 
     position: int | None = None
     """Where a call takes many rollouts or chunks, the one that failed, counting from 0."""
+    results: Sequence[Any] = ()
+    """From a continuing stream: the results that were ready and not yet returned."""
 
 
 class UnavailableError(AdvantagedError):
     """The service stayed out of reach, or busy, for the whole timeout."""
+
+
+class ServerTooOldError(AdvantagedError):
+    """The call uses something that the server's release lacks, and no replica is newer."""
 
 
 class AuthenticationError(AdvantagedError):

@@ -792,6 +792,30 @@ class ComputeResponse(google.protobuf.message.Message):
 global___ComputeResponse = ComputeResponse
 
 @typing.final
+class Part(google.protobuf.message.Message):
+    """A slice of a request that is over `max_message_bytes`. Serialize the request, cut the bytes, and
+    send each slice in order as a message that has no other field. Only the whole is answered.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_BYTES_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    request_bytes: builtins.int
+    """The size of the whole request, at most `max_request_bytes`. The same in each part."""
+    data: builtins.bytes
+    """The next bytes of the request."""
+    def __init__(
+        self,
+        *,
+        request_bytes: builtins.int = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "request_bytes", b"request_bytes"]) -> None: ...
+
+global___Part = Part
+
+@typing.final
 class ComputeStreamRequest(google.protobuf.message.Message):
     """One batch for ComputeStream, with the fields of ComputeRequest."""
 
@@ -802,6 +826,8 @@ class ComputeStreamRequest(google.protobuf.message.Message):
     ESTIMATOR_FIELD_NUMBER: builtins.int
     NORMALIZE_FIELD_NUMBER: builtins.int
     COMPACT_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    PART_FIELD_NUMBER: builtins.int
     payload: builtins.bytes
     """Bytes that tensors point into with `payload_offset`. Optional: it saves copies."""
     normalize: builtins.bool
@@ -816,6 +842,16 @@ class ComputeStreamRequest(google.protobuf.message.Message):
     def estimator(self) -> global___Estimator:
         """Required."""
 
+    @property
+    def requests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """In place of all other fields: up to 1024 serialized ComputeStreamRequests that were waiting to
+        be sent, none of which has this field or `part`. Each is answered as if it had come alone.
+        """
+
+    @property
+    def part(self) -> global___Part:
+        """In place of all other fields: a slice of a large request."""
+
     def __init__(
         self,
         *,
@@ -824,9 +860,11 @@ class ComputeStreamRequest(google.protobuf.message.Message):
         estimator: global___Estimator | None = ...,
         normalize: builtins.bool = ...,
         compact: builtins.bool = ...,
+        requests: collections.abc.Iterable[builtins.bytes] | None = ...,
+        part: global___Part | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["estimator", b"estimator", "rollout", b"rollout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["compact", b"compact", "estimator", b"estimator", "normalize", b"normalize", "payload", b"payload", "rollout", b"rollout"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["estimator", b"estimator", "part", b"part", "rollout", b"rollout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["compact", b"compact", "estimator", b"estimator", "normalize", b"normalize", "part", b"part", "payload", b"payload", "requests", b"requests", "rollout", b"rollout"]) -> None: ...
 
 global___ComputeStreamRequest = ComputeStreamRequest
 
@@ -839,6 +877,7 @@ class ComputeStreamResponse(google.protobuf.message.Message):
     PAYLOAD_FIELD_NUMBER: builtins.int
     RESULT_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
+    RESPONSES_FIELD_NUMBER: builtins.int
     payload: builtins.bytes
     """With `compact`, the bytes that tensors point into."""
     @property
@@ -849,15 +888,20 @@ class ComputeStreamResponse(google.protobuf.message.Message):
     def error(self) -> global___Error:
         """The request was refused; later ones are unaffected."""
 
+    @property
+    def responses(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """The answer to `requests`: a serialized ComputeStreamResponse for each, in order."""
+
     def __init__(
         self,
         *,
         payload: builtins.bytes = ...,
         result: global___Result | None = ...,
         error: global___Error | None = ...,
+        responses: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "outcome", b"outcome", "result", b"result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "outcome", b"outcome", "payload", b"payload", "result", b"result"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "outcome", b"outcome", "payload", b"payload", "responses", b"responses", "result", b"result"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["outcome", b"outcome"]) -> typing.Literal["result", "error"] | None: ...
 
 global___ComputeStreamResponse = ComputeStreamResponse
@@ -960,6 +1004,7 @@ class ContinueRolloutRequest(google.protobuf.message.Message):
     CHUNK_FIELD_NUMBER: builtins.int
     FLUSH_FIELD_NUMBER: builtins.int
     SEQUENCE_FIELD_NUMBER: builtins.int
+    PART_FIELD_NUMBER: builtins.int
     payload: builtins.bytes
     """Bytes that tensors point into with `payload_offset`. Optional: it saves copies."""
     @property
@@ -980,6 +1025,10 @@ class ContinueRolloutRequest(google.protobuf.message.Message):
     def sequence(self) -> global___Sequence:
         """Several requests at once. Optional: it saves messages when chunks are small."""
 
+    @property
+    def part(self) -> global___Part:
+        """A slice of a large request."""
+
     def __init__(
         self,
         *,
@@ -988,10 +1037,11 @@ class ContinueRolloutRequest(google.protobuf.message.Message):
         chunk: global___Rollout | None = ...,
         flush: global___Flush | None = ...,
         sequence: global___Sequence | None = ...,
+        part: global___Part | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "flush", b"flush", "kind", b"kind", "sequence", b"sequence", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "flush", b"flush", "kind", b"kind", "payload", b"payload", "sequence", b"sequence", "start", b"start"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["start", "chunk", "flush", "sequence"] | None: ...
+    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "flush", b"flush", "kind", b"kind", "part", b"part", "sequence", b"sequence", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "flush", b"flush", "kind", b"kind", "part", b"part", "payload", b"payload", "sequence", b"sequence", "start", b"start"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["start", "chunk", "flush", "sequence", "part"] | None: ...
 
 global___ContinueRolloutRequest = ContinueRolloutRequest
 
@@ -1058,6 +1108,7 @@ class GetInfoResponse(google.protobuf.message.Message):
     MAX_STREAMS_FIELD_NUMBER: builtins.int
     MAX_STREAM_BUFFER_BYTES_FIELD_NUMBER: builtins.int
     MAX_BUFFER_BYTES_FIELD_NUMBER: builtins.int
+    MAX_REQUEST_BYTES_FIELD_NUMBER: builtins.int
     version: builtins.str
     """The release, such as "0.1.0"."""
     max_message_bytes: builtins.int
@@ -1070,6 +1121,8 @@ class GetInfoResponse(google.protobuf.message.Message):
     """The most that one continuing rollout may hold back."""
     max_buffer_bytes: builtins.int
     """The most that all calls of one worker may hold; beyond it they are told UNAVAILABLE."""
+    max_request_bytes: builtins.int
+    """The largest request that it accepts in parts."""
     def __init__(
         self,
         *,
@@ -1079,7 +1132,8 @@ class GetInfoResponse(google.protobuf.message.Message):
         max_streams: builtins.int = ...,
         max_stream_buffer_bytes: builtins.int = ...,
         max_buffer_bytes: builtins.int = ...,
+        max_request_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["max_buffer_bytes", b"max_buffer_bytes", "max_message_bytes", b"max_message_bytes", "max_request_steps", b"max_request_steps", "max_stream_buffer_bytes", b"max_stream_buffer_bytes", "max_streams", b"max_streams", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["max_buffer_bytes", b"max_buffer_bytes", "max_message_bytes", b"max_message_bytes", "max_request_bytes", b"max_request_bytes", "max_request_steps", b"max_request_steps", "max_stream_buffer_bytes", b"max_stream_buffer_bytes", "max_streams", b"max_streams", "version", b"version"]) -> None: ...
 
 global___GetInfoResponse = GetInfoResponse

@@ -4,7 +4,15 @@ from typing import Any, NamedTuple, Self
 
 SERVICE = "advantaged.v1.AdvantageService"
 
-_LIMIT_HEADERS = ("advantaged-max-message-bytes", "advantaged-max-request-steps")
+REVISION = 2
+"""Of the schema. Release 0.1.0 is revision 1, and does not say so."""
+
+_LIMIT_HEADERS = (
+    "advantaged-max-message-bytes",
+    "advantaged-max-request-steps",
+    "advantaged-max-request-bytes",
+    "advantaged-revision",
+)
 
 # A request header from clients that split their batches. Their calls need no turn to be read.
 SPLITS_HEADER = "advantaged-splits"
@@ -23,21 +31,28 @@ class MessageLimits(NamedTuple):
 
     message_bytes: int
     request_steps: int
+    request_bytes: int
+    """The largest request, which is sent in parts if it is over `message_bytes`."""
+    revision: int = REVISION
 
     def headers(self) -> tuple[tuple[str, str], ...]:
         return tuple(zip(_LIMIT_HEADERS, map(str, self), strict=True))
 
     @classmethod
     def from_headers(cls, headers: Any) -> Self | None:
-        """None for a call that was refused."""
-        if _LIMIT_HEADERS[0] not in headers:
-            return None
-        return cls(*(int(headers[name]) for name in _LIMIT_HEADERS))
+        """None if they are not a server's, as when a call is refused at once."""
+        match [int(headers[name]) for name in _LIMIT_HEADERS if name in headers]:
+            case [message_bytes, request_steps]:
+                return cls(message_bytes, request_steps, message_bytes, revision=1)
+            case [message_bytes, request_steps, request_bytes, revision]:
+                return cls(message_bytes, request_steps, request_bytes, revision)
+        return None
 
     def excess(self, nbytes: int, steps: int) -> str | None:
-        """How a message of this size breaks a limit, if it does."""
-        if nbytes > self.message_bytes:
-            size, limit, name = f"{nbytes} bytes", self.message_bytes, "max_message_bytes"
+        """How a request of this size breaks a limit, if it does."""
+        if nbytes > self.request_bytes:
+            name = "max_request_bytes" if self.revision > 1 else "max_message_bytes"
+            size, limit = f"{nbytes} bytes", self.request_bytes
         elif steps > self.request_steps:
             size, limit, name = f"{steps} steps", self.request_steps, "max_request_steps"
         else:

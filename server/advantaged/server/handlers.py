@@ -50,7 +50,7 @@ class Handlers:
         self._huge = ThreadPoolExecutor(1, "huge")
         self._info = pb.GetInfoResponse(version=version("advantaged"), **asdict(limits))
         self._headers = protocol.MessageLimits(
-            limits.max_message_bytes, limits.max_request_steps
+            limits.max_message_bytes, limits.max_request_steps, limits.max_message_bytes
         ).headers()
 
     def generic_handler(self) -> grpc.GenericRpcHandler:
@@ -152,7 +152,7 @@ class Handlers:
         waiting_bytes = COPIES * sum(map(len, answer.responses)) + WINDOW_BYTES
         self._admission.hold(call, session.held_bytes + waiting_bytes)
         metrics.steps.inc(answer.steps)
-        if error := answer.refusal:
+        for error in answer.refusals:
             reason, code = _REFUSALS[type(error)]
             record_refusal(reason, call.peer, str(error))
         for response in answer.responses:
@@ -164,7 +164,7 @@ class Handlers:
         self._admission.report()
         series.queue.observe(started_at - read_at)
         series.compute.observe(answered_at - started_at)
-        if error and not session.survives_refusals:
+        if answer.refusals and not session.survives_refusals:
             if isinstance(session, Chunks):
                 await _linger(context)
             raise Refusal(code, str(error))

@@ -1,10 +1,11 @@
 """What each RPC does with a message: decode, check, estimate, encode. Bytes in, bytes out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from advantaged.engine.batches import estimate
 from advantaged.engine.continuation import Continuation, Position, Released
+from advantaged.engine.tally import Tally
 from advantaged.model import InvalidRolloutError, TooLargeError
 from advantaged.model.checks import check
 from advantaged.model.chunks import ChunkChecks
@@ -21,7 +22,9 @@ _RESPONSE_BYTES = 2 * MIB  # Of chunks, whose results are about half as large.
 class Answer(NamedTuple):
     responses: list[bytes]
     steps: int = 0
-    refusal: InvalidRolloutError | None = None
+    refusals: Sequence[InvalidRolloutError] = ()
+    tallies: Sequence[Tally] = ()
+    """One for each rollout or chunk that was answered, if the session keeps them."""
 
 
 class Batches:
@@ -30,16 +33,24 @@ class Batches:
     survives_refusals = True
     held_bytes = 0
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, tally: bool = False) -> None:
         self._decode = incoming.batch_decoder(limits.max_request_steps)
 
     def answer(self, message: bytes) -> Answer:
+        if not message.startswith(b"\xf2\x01"):
+            return self._answer(message)
+        answers = [*map(self._answer, pb.ComputeStreamRequest.FromString(message).requests)]
+        response = pb.ComputeStreamResponse(responses=[each.responses[0] for each in answers])
+        refusals = [error for each in answers for error in each.refusals]
+        return Answer([response.SerializeToString()], sum(each.steps for each in answers), refusals)
+
+    def _answer(self, message: bytes) -> Answer:
         try:
             return self._compute(self._decode(message))
         except InvalidRolloutError as error:
             response = pb.ComputeStreamResponse(error=write_error(error))
             responses = [response.SerializeToString()] if self.survives_refusals else []
-            return Answer(responses, refusal=_bare(error))
+            return Answer(responses, refusals=[_bare(error)])
 
     def _compute(self, request: incoming.BatchRequest) -> Answer:
         batch, layout = check(request.rollout, request.estimator, lengths=request.lengths)
@@ -63,7 +74,7 @@ class Chunks:
 
     survives_refusals = False
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, tally: bool = False) -> None:
         self._limits = limits
         self._decode = incoming.continuing_decoder(limits.max_request_steps)
         self._rollout: Continuation | None = None
@@ -90,7 +101,7 @@ class Chunks:
                 count, released = 1, self._take([request])
         except InvalidRolloutError as error:
             response = pb.ContinueRolloutResponse(error=write_error(error))
-            return Answer([response.SerializeToString()], refusal=_bare(error))
+            return Answer([response.SerializeToString()], refusals=[_bare(error)])
         if not released:
             return Answer([pb.ContinueRolloutResponse(acknowledged=count).SerializeToString()])
         return Answer(self._encode(released, count), sum(chunk.batch.size for chunk, _ in released))
