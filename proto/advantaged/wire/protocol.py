@@ -63,3 +63,9 @@ class MessageLimits(NamedTuple):
 def is_token(text: str) -> bool:
     """Whether `text` can travel in an authorization header."""
     return bool(text) and all("!" <= character <= "~" for character in text)
+
+
+def tokens_in(text: str) -> list[str]:
+    """The lines of a token file, without the blank ones and those that start with `#`."""
+    lines = (line.strip() for line in text.splitlines())
+    return [line for line in lines if line and not line.startswith("#")]
