@@ -29,6 +29,8 @@ class BaseClient:
         tls_server_name: str | None = None,
         token: str | None = None,
         token_file: FilePath | None = None,
+        run: str | None = None,
+        actor: str | None = None,
     ) -> None:
         """Check the settings. The connection is made on first use.
 
@@ -42,6 +44,8 @@ class BaseClient:
             tls_server_name: The name to expect in the server's certificate, if not the target's.
             token: A bearer token. The default is ADVANTAGED_TOKEN_FILE, or else ADVANTAGED_TOKEN.
             token_file: A file whose first line is the token.
+            run: The training run, for the server's figures. The default is ADVANTAGED_RUN.
+            actor: This caller. The default is ADVANTAGED_ACTOR, or else host name and process id.
         """
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout is {timeout}; pass a number of seconds above 0, or None")
@@ -55,6 +59,8 @@ class BaseClient:
             tls_server_name=tls_server_name,
             token=token,
             token_file=token_file,
+            run=run,
+            actor=actor,
         )
         self._connection = Connection(self._settings)
         weakref.finalize(self, self._connection.close)

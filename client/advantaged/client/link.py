@@ -13,7 +13,7 @@ from advantaged.client.methods import Method
 from advantaged.client.network import network_loop
 from advantaged.client.waiting import Mailbox
 from advantaged.model import AdvantagedError, TooLargeError
-from advantaged.wire.protocol import SPLITS_HEADER, MessageLimits
+from advantaged.wire.protocol import MessageLimits
 
 if TYPE_CHECKING:
     from advantaged.client.connection import Connection
@@ -99,7 +99,7 @@ class Link:
         # Until a TLS client has been let in once, it must see why attempts fail.
         proven = connection.limits is not None or not connection.settings.uses_tls
         call: Any = channel.stream_stream(self._method.path)(
-            metadata=(*connection.credentials.metadata(), (SPLITS_HEADER, "1")),
+            metadata=(*connection.credentials.metadata(), *connection.settings.name_headers()),
             wait_for_ready=proven and retry_delay is not None,
         )
         self._call = call
