@@ -1,5 +1,7 @@
 // Streams rollouts to advantaged and prints each answer as a line of JSON.
+// Needs a running `advantaged serve`, Node.js 18 or later, and `npm ci` in this folder.
 // Usage: node client.js [TARGET] < rollouts.jsonl
+// Each line is an object of time-major arrays, in which every row is a real transition.
 import { once } from "node:events";
 import { createInterface } from "node:readline";
 import { fileURLToPath } from "node:url";
@@ -8,18 +10,36 @@ import grpc from "@grpc/grpc-js";
 import { loadSync } from "@grpc/proto-loader";
 
 const schema = new URL("../../proto/advantaged/v1/advantage.proto", import.meta.url);
-const definition = loadSync(fileURLToPath(schema), { enums: String, arrays: true });
+const definition = loadSync(fileURLToPath(schema), { keepCase: true, enums: String, arrays: true });
 const { AdvantageService } = grpc.loadPackageDefinition(definition).advantaged.v1;
+
+const FIELDS = [
+  "rewards", "values", "last_values", "terminated", "truncated", "final_values", "mask",
+];
 
 const shapeOf = (rows) => (Array.isArray(rows) ? [rows.length, ...shapeOf(rows[0])] : []);
 
+// The numbers of nested arrays in row-major order, each checked against the shape.
+function flatten(name, rows, [length, ...rest]) {
+  if (length !== undefined) {
+    if (!Array.isArray(rows) || rows.length !== length) {
+      throw new Error(`${name} is not an array of ${length}, as the first row is`);
+    }
+    return rows.flatMap((row, i) => flatten(`${name}[${i}]`, row, rest));
+  }
+  // JSON writes NaN as null. The server refuses a NaN wherever it would reach the answer.
+  if (rows === null) return [NaN];
+  if (typeof rows === "number" || typeof rows === "boolean") return [Number(rows)];
+  throw new Error(`${name} is not a number`);
+}
+
 // A number or nested arrays, as a tensor of little-endian float32.
-function toTensor(rows) {
-  if (rows === undefined) return undefined;
-  const numbers = [rows].flat(Infinity);
+function toTensor(name, rows) {
+  const shape = shapeOf(rows);
+  const numbers = flatten(name, rows, shape);
   const data = Buffer.alloc(4 * numbers.length);
-  numbers.forEach((number, i) => data.writeFloatLE(Number(number), 4 * i));
-  return { dtype: "DTYPE_FLOAT32", shape: shapeOf(rows), data };
+  numbers.forEach((number, i) => data.writeFloatLE(number, 4 * i));
+  return { dtype: "DTYPE_FLOAT32", shape, data };
 }
 
 function fromTensor({ shape, data }) {
@@ -29,17 +49,14 @@ function fromTensor({ shape, data }) {
   return read(shape);
 }
 
-function toRequest({ rewards, values, last_values, terminated }) {
-  return {
-    rollout: {
-      rewards: toTensor(rewards),
-      values: toTensor(values),
-      lastValues: toTensor(last_values),
-      terminated: toTensor(terminated),
-      autoreset: "AUTORESET_SAME_STEP",
-    },
-    estimator: { gae: { gamma: 0.99, lam: 0.95 } },
-  };
+function toRequest(fields) {
+  const rollout = { autoreset: "AUTORESET_SAME_STEP" };
+  for (const [name, rows] of Object.entries(fields)) {
+    // Protobuf would drop an unknown key in silence.
+    if (!FIELDS.includes(name)) throw new Error(`${name} is not one of ${FIELDS.join(", ")}`);
+    rollout[name] = toTensor(name, rows);
+  }
+  return { rollout, estimator: { gae: { gamma: 0.99, lam: 0.95 } } };
 }
 
 const service = new AdvantageService(
@@ -63,7 +80,16 @@ call.on("error", (error) => {
 });
 call.on("end", () => service.close());
 
-for await (const line of createInterface({ input: process.stdin })) {
-  if (line.trim() && !call.write(toRequest(JSON.parse(line)))) await once(call, "drain");
+// A line that cannot be read stops the input, so that answers and lines stay in step.
+let lineNumber = 0;
+try {
+  for await (const line of createInterface({ input: process.stdin })) {
+    lineNumber += 1;
+    if (line.trim() && !call.write(toRequest(JSON.parse(line)))) await once(call, "drain");
+  }
+} catch (error) {
+  console.error(`line ${lineNumber}: ${error.message}`);
+  process.exitCode = 1;
+  process.stdin.destroy();
 }
 call.end();

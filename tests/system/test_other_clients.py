@@ -52,6 +52,42 @@ def test_the_node_clients_sample_goes_on_after_a_refused_rollout(server):
     np.testing.assert_allclose(last["returns"], [[1, 0.99 * 0.95], [0, 1]], atol=1e-6)
 
 
+def test_the_node_client_sends_time_limits_and_masks(server):
+    fields = {"rewards": [1, 0, 2, 3], "values": [1, None, 2, 3], "last_values": 4}
+    fields |= {"mask": [True, False, True, True], "truncated": [0, 0, 1, 0]}
+    fields["final_values"] = [None, None, 5, None]
+    [answer] = answers(node(server.address, json.dumps(fields)))
+    third = 2 + 0.99 * 5 - 2
+    expected = [0.99 * 2 + 0.99 * 0.95 * third, 0, third, 0.99 * 4]
+    assert answer["advantages"] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("field", ["rewards", "terminated"])
+def test_the_node_client_does_not_take_null_for_zero(server, field):
+    fields = {"rewards": [1, 0], "values": [0, 0], "last_values": 0, field: [1, None]}
+    [answer] = answers(node(server.address, json.dumps(fields)))
+    assert answer["error"]["field"] == field
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"rewards": [1], "terminate": [1]}', "terminate is not one of rewards"),
+        ('{"rewards": [[1, 2], [3], [4, 5, 6]]}', "rewards[1] is not an array of 2"),
+        ('{"rewards": [1, [2]]}', "rewards[1] is not a number"),
+        ('{"rewards": [1, ""]}', "rewards[1] is not a number"),
+        ('{"rewards": [NaN]}', "JSON"),
+    ],
+)
+def test_the_node_client_stops_at_a_line_that_it_cannot_read(server, line, message):
+    good = '{"rewards": [1], "values": [0], "last_values": 0}'
+    done = node(server.address, "\n".join([good, line, good]))
+    assert done.returncode == 1
+    assert done.stderr.startswith("line 2: ")
+    assert message in done.stderr
+    assert done.stdout == '{"advantages":[1],"returns":[1]}\n'
+
+
 def test_the_node_client_fails_without_a_server():
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
