@@ -3,6 +3,8 @@
 Each update, the learner sends its weights to every actor. An actor steps a Gymnasium vector
 environment, has the service turn its rollout into advantages, and sends the batch back. The learner
 normalizes all the batches by their merged moments, so actors may use different replicas.
+
+Needs a running `advantaged serve`, and: pip install torch "gymnasium>=1.0" matplotlib tqdm
 """
 
 import argparse
@@ -106,15 +108,16 @@ def collect(settings: Settings, seed: int, agent: Agent, client: Client) -> Iter
             np.stack, zip(*rows, strict=True)
         )
         _, last_values = agent(torch.as_tensor(observation, dtype=torch.float32))
-        # Gymnasium spends the step after an episode's end on the reset. Told so, the service masks
-        # that row, and bootstraps a time limit from its value.
+        # By default, Gymnasium spends the step after an episode's end on the reset. Told so, the
+        # service masks that row, and bootstraps a time limit from its value. The mode is not read
+        # from `envs.metadata`, which environments share before Gymnasium 1.4.
         rollout = Rollout(
             rewards=rewards * settings.reward_scale,
             values=values,
             last_values=last_values,
             terminated=terminated,
             truncated=truncated,
-            autoreset=envs.metadata["autoreset_mode"],
+            autoreset="next_step",
             starts_with_reset=just_ended,
         )
         result = client.compute(rollout, GAE(gamma=settings.gamma, lam=settings.lam))

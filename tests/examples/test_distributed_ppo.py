@@ -2,6 +2,7 @@ import re
 import signal
 from itertools import islice
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -49,6 +50,18 @@ def test_time_limits_bootstrap_and_reset_rows_are_masked(client):
     targets = -1 + settings.gamma * values.detach().numpy()[1:]
     real = result.mask[:-1]
     assert_allclose(result.returns[:-1][real], targets[real], atol=1e-5)
+
+
+def test_an_evaluation_environment_does_not_change_what_is_masked(client, monkeypatch):
+    # Before Gymnasium 1.4, all vector environments of one kind share their metadata.
+    shared = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
+    metadata = property(lambda _: shared, lambda *_: None)
+    monkeypatch.setattr(gym.vector.SyncVectorEnv, "metadata", metadata)
+    batches = collect(Settings(), 0, Agent("CartPole-v1"), client)
+    next(batches)
+    gym.make_vec("CartPole-v1", 1, "sync", {"autoreset_mode": "SameStep"}).close()
+    assert shared["autoreset_mode"] == gym.vector.AutoresetMode.SAME_STEP
+    assert not next(batches).result.mask.all()
 
 
 def test_advantages_are_normalized_across_actors(client):

@@ -73,8 +73,7 @@ def record(name, mode):
             steps.append((rewards, terminated, truncated, final_values))
             values.append(list(map(critic, observations)))
         rewards, terminated, truncated, final_values = map(np.array, zip(*steps, strict=True))
-        stated = envs.metadata["autoreset_mode"]
-    return Recording(stated, rewards, np.array(values), terminated, truncated, final_values)
+    return Recording(mode, rewards, np.array(values), terminated, truncated, final_values)
 
 
 @cache

@@ -106,7 +106,7 @@ def test_cartpoles_own_vector_environment_has_its_reset_rows_masked(client):
         last_values=0,
         terminated=terminated,
         truncated=truncated,
-        autoreset=envs.metadata["autoreset_mode"],
+        autoreset="next_step",
         starts_with_reset=False,
     )
     np.testing.assert_array_equal(client.compute(rollout, ESTIMATOR).mask, rewards == 1)
