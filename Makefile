@@ -62,6 +62,7 @@ $(BIN)/.dev-installed: $(BIN)/.installed requirements/dev.txt
 $(PEERS)/.installed: pyproject.toml $(wildcard requirements/*.txt)
 	$(PYTHON) -m venv .venv-peers
 	$(PEERS)/pip install -q $(foreach name,runtime dev peers,-r requirements/$(name).txt) -e .
+	$(PEERS)/pip install -q --no-deps -r requirements/verl.txt
 	touch $@
 
 $(GENERATOR)/.installed: requirements/proto.txt

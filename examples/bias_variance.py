@@ -3,6 +3,8 @@
 A walker moves around a ring of states and earns noisy rewards. The true advantage of a move from s
 to s' is A = r(s') + γV(s') − V(s), and a linear system gives V. The service sees only sampled
 rewards and a critic that is wrong on purpose.
+
+Needs a running `advantaged serve`, and: pip install matplotlib
 """
 
 import argparse

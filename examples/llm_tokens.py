@@ -6,6 +6,8 @@ output. A wrong turn ends the response, whose one score is the share of turns th
 
 A table of logits stands in for the language model, so nothing is downloaded. The batches are
 those of real RLHF: [B, T], padded, with a mask that is True on the model's own tokens.
+
+Needs a running `advantaged serve`, and: pip install torch matplotlib
 """
 
 import argparse

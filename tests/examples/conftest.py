@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,8 @@ import torch
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 torch.set_num_threads(1)
+# Hugging Face's libraries read these when they are imported.
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 @pytest.fixture

@@ -2,6 +2,9 @@
 
 import base64
 import json
+import os
+import subprocess
+import sys
 import zipfile
 
 import gymnasium as gym
@@ -17,6 +20,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from advantaged.client import UnavailableError
 from advantaged.client.sb3 import RemoteDictRolloutBuffer, RemoteRolloutBuffer
 from tests.support.servers import Server
+from tests.support.snippets import ROOT
 
 TOKEN = "not-for-a-checkpoint"
 
@@ -115,6 +119,35 @@ def test_a_loaded_model_trains_on_through_the_service(
     before = server.metric("advantaged_steps_total")
     loaded.learn(64)
     assert server.metric("advantaged_steps_total") - before == 64
+
+
+SAVE_WITH_THE_FIRST_RELEASE = """
+import sys
+from stable_baselines3 import PPO
+from advantaged.client import sb3
+
+assert sb3.__file__.startswith(sys.argv[2])
+model = PPO(
+    "MlpPolicy", "CartPole-v1", n_steps=64, rollout_buffer_class=sb3.RemoteRolloutBuffer,
+    rollout_buffer_kwargs={"target": sys.argv[1], "timeout": 20},
+)
+model.learn(64).save("model")
+model.save("with_buffer", include=["rollout_buffer"])
+"""
+
+
+def test_a_model_saved_by_the_first_release_trains_on(server, tmp_path):
+    archive = subprocess.check_output(["git", "archive", "632d7fc", "proto", "client"], cwd=ROOT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=tmp_path, check=True)
+    path = os.pathsep.join(str(tmp_path / folder) for folder in ("proto", "client"))
+    command = [sys.executable, "-c", SAVE_WITH_THE_FIRST_RELEASE, server.address, tmp_path]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path}, check=True)
+
+    for name in ("model", "with_buffer"):
+        loaded = PPO.load(tmp_path / name, make_vec_env("CartPole-v1"))
+        before = server.metric("advantaged_steps_total")
+        assert loaded.learn(64, reset_num_timesteps=False).num_timesteps == 128
+        assert server.metric("advantaged_steps_total") - before == 64
 
 
 def test_a_model_outlives_its_server(server, tmp_path):

@@ -1,5 +1,10 @@
+import os
+
 import numpy as np
 import pytest
+
+# verl imports Hugging Face's libraries, which read these at that moment.
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 _DIFFERENCES = pytest.StashKey[dict]()
 _TOLERANCES = {"float32": 1e-5, "float64": 1e-12}

@@ -10,7 +10,7 @@ DOCUMENTED_ADDRESS = "localhost:50051"
 _BLOCK = re.compile(r"^( *)```python\b[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 _PEER_IMPORT = re.compile(
     r"^\s*(?:import|from) (?:torch|torchrl|tensordict|gymnasium|stable_baselines3|jax|rlax|rlox"
-    r"|matplotlib|advantaged\.client\.sb3)\b",
+    r"|matplotlib|trl|verl|advantaged\.client\.(?:sb3|torchrl))\b",
     re.MULTILINE,
 )
 

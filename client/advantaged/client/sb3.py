@@ -8,13 +8,16 @@ import inspect
 from functools import cached_property
 from typing import Any
 
-import torch
-from gymnasium import spaces
-from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
+from numpy.typing import NDArray
 
 from advantaged.client.blocking import Client
+from advantaged.client.extras import needs_extra
 from advantaged.model import GAE, Rollout
-from advantaged.model.arrays import Array
+
+with needs_extra("sb3"):
+    import torch
+    from gymnasium import spaces
+    from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 
 
 class RemoteRolloutBuffer(RolloutBuffer):
@@ -54,7 +57,7 @@ class RemoteRolloutBuffer(RolloutBuffer):
         # Unpickling a client would read those files.
         return {name: value for name, value in vars(self).items() if name != "client"}
 
-    def compute_returns_and_advantage(self, last_values: torch.Tensor, dones: Array) -> None:
+    def compute_returns_and_advantage(self, last_values: torch.Tensor, dones: NDArray[Any]) -> None:
         # SB3's collector has added γ·V(final) to the reward at each time limit, so every episode
         # end is a termination here.
         rollout = Rollout.from_episode_starts(
