@@ -17,6 +17,10 @@ _LIMIT_HEADERS = (
 # A request header from clients that split their batches. Their calls need no turn to be read.
 SPLITS_HEADER = "advantaged-splits"
 
+# Request headers that name the caller, in percent-encoded UTF-8.
+RUN_HEADER = "advantaged-run"
+ACTOR_HEADER = "advantaged-actor"
+
 # The trailer of a call that the server itself refused. INTERNAL without it is a transport fault.
 REASON_TRAILER = "advantaged-reason"
 

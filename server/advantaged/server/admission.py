@@ -7,6 +7,7 @@ import grpc
 
 from advantaged.server import metrics
 from advantaged.server.peers import disconnect
+from advantaged.server.runs.names import Caller
 from advantaged.server.settings import MIB, Limits
 from advantaged.server.turns import ReadTurns
 
@@ -39,9 +40,10 @@ def leaving() -> Refusal:
 class Call:
     """One call: what it holds, and what it is waiting for."""
 
-    def __init__(self, peer: str, may_send_large: bool) -> None:
+    def __init__(self, peer: str, caller: Caller, may_send_large: bool) -> None:
         self.task = asyncio.current_task()
         self.peer = peer
+        self.caller = caller
         self.may_send_large = may_send_large
         self.held_bytes = 0
         self.reading = False
@@ -100,7 +102,7 @@ class Admission:
         for call in stalled:
             call.writing_since = None
             why = "it does not read its responses, and the server is short of memory"
-            metrics.record_refusal("stalled", call.peer, why)
+            metrics.record_refusal("stalled", call.peer, why, call.caller)
         if stalled:
             disconnect({call.peer for call in stalled})
 

@@ -16,6 +16,8 @@ from advantaged.server import metrics
 from advantaged.server.admission import COPIES, WINDOW_BYTES, Admission, Call, Refusal, leaving
 from advantaged.server.logs import log
 from advantaged.server.metrics import MethodMetrics, record_refusal
+from advantaged.server.runs.intake import INTAKE
+from advantaged.server.runs.names import Caller
 from advantaged.server.sessions import Answer, Batches, Chunks, OneBatch
 from advantaged.server.settings import MIB, Limits
 from advantaged.v1 import advantage_pb2 as pb
@@ -70,19 +72,19 @@ class Handlers:
 
         async def handle(_: object, context: Context) -> None:
             series.started.inc()
-            splits = any(
-                key == protocol.SPLITS_HEADER for key, _ in context.invocation_metadata() or ()
-            )
-            call, code = Call(context.peer(), may_send_large=not splits), StatusCode.CANCELLED
+            headers = dict(context.invocation_metadata() or ())
+            splits = protocol.SPLITS_HEADER in headers
+            call = Call(context.peer(), Caller.of(headers), may_send_large=not splits)
+            session, code = kind(self._limits, tally=bool(call.caller.run)), StatusCode.CANCELLED
             try:
-                refusal = await self._run(call, kind(self._limits), context, series)
+                refusal = await self._run(call, session, context, series)
                 code = refusal.code if refusal else StatusCode.OK
             finally:
                 self._admission.leave(call)
                 series.handled(code).inc()
             if refusal:
                 if refusal.reason:
-                    record_refusal(refusal.reason, call.peer, str(refusal))
+                    record_refusal(refusal.reason, call.peer, str(refusal), call.caller)
                     context.set_trailing_metadata(((protocol.REASON_TRAILER, refusal.reason),))
                 context.set_code(code)
                 context.set_details(str(refusal))
@@ -152,9 +154,11 @@ class Handlers:
         waiting_bytes = COPIES * sum(map(len, answer.responses)) + WINDOW_BYTES
         self._admission.hold(call, session.held_bytes + waiting_bytes)
         metrics.steps.inc(answer.steps)
+        if call.caller.run:
+            INTAKE.add(call.caller, answer.tallies, len(answer.refusals))
         for error in answer.refusals:
             reason, code = _REFUSALS[type(error)]
-            record_refusal(reason, call.peer, str(error))
+            record_refusal(reason, call.peer, str(error), call.caller)
         for response in answer.responses:
             call.writing_since = time.monotonic()
             await context.write(response)

@@ -9,7 +9,8 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
-from advantaged.server.logs import log
+from advantaged.server.logs import log_refusal
+from advantaged.server.runs.names import Caller
 from advantaged.wire.protocol import SERVICE
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -77,6 +78,6 @@ class MethodMetrics:
         return _handled.labels(*self._labels, "OK" if name == "Ok" else name)
 
 
-def record_refusal(reason: str, peer: str, why: str) -> None:
+def record_refusal(reason: str, peer: str, why: str, caller: Caller | None = None) -> None:
     _errors.labels(reason).inc()
-    log.warning("refused %s (%s): %s", peer, reason, why, extra={"peer": peer, "reason": reason})
+    log_refusal(reason, peer, why, caller or Caller())

@@ -8,15 +8,16 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 
 from prometheus_client import CollectorRegistry, Info, make_wsgi_app, start_http_server
 
+from advantaged.server.runs.reports import Runs
 from advantaged.server.settings import Settings, StartupError
 
 _HEARTBEAT_TIMEOUT_SECONDS = 10.0
 
 
 class Monitoring:
-    def __init__(self, settings: Settings, registry: CollectorRegistry) -> None:
+    def __init__(self, settings: Settings, registry: CollectorRegistry, runs: Runs) -> None:
         self._registry = registry
-        self._metrics = make_wsgi_app(registry)
+        self._runs = runs
         self.stopping = False
         build = {"version": version("advantaged"), "python": platform.python_version()}
         Info("advantaged_build", "The running release.", registry=registry).info(build)
@@ -39,7 +40,10 @@ class Monitoring:
 
     def _app(self, environ: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
         if environ["PATH_INFO"] != "/healthz":
-            return list(self._metrics(environ, respond))
+            page = CollectorRegistry()
+            page.register(self._registry)
+            page.register(self._runs.page(environ))
+            return list(make_wsgi_app(page)(environ, respond))
         healthy = self._healthy()
         respond("200 OK" if healthy else "503 Unavailable", [("Content-Type", "text/plain")])
         return [b"SERVING\n" if healthy else b"NOT_SERVING\n"]

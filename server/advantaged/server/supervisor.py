@@ -8,12 +8,14 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.multiprocess import MultiProcessCollector, mark_process_dead
 
 from advantaged.server.logs import configure_logs, log
+from advantaged.server.runs.reports import Runs, report_to
 from advantaged.server.security import Security
 from advantaged.server.settings import Settings, StartupError
 from advantaged.server.signals import ignoring_ctrl_c
@@ -24,9 +26,10 @@ _RESTART_SECONDS = 1.0  # A worker that keeps crashing must not take the CPU fro
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, security: Security) -> None:
+    def __init__(self, settings: Settings, security: Security, runs: Runs) -> None:
         self._settings = settings
         self._security = security
+        self._runs = runs
         self._workers: list[BaseProcess] = []
         self._stopping = False
         try:
@@ -89,15 +92,18 @@ class Supervisor:
         self._stopping = True
 
     def _spawn(self) -> BaseProcess:
-        arguments = self._settings, self._security, self._directory
+        ours, theirs = multiprocessing.Pipe()
+        arguments = self._settings, self._security, self._directory, theirs
         worker = multiprocessing.get_context("spawn").Process(target=_work, args=arguments)
-        with ignoring_ctrl_c():
+        with theirs, ignoring_ctrl_c():
             worker.start()
+        self._runs.follow(ours)
         return worker
 
 
-def _work(settings: Settings, security: Security, directory: str) -> None:
+def _work(settings: Settings, security: Security, directory: str, pipe: Connection) -> None:
     configure_logs(settings)
+    report_to(pipe)
     parent = multiprocessing.parent_process()
     assert parent is not None
     run_worker(settings, security, parent_fd=parent.sentinel)
