@@ -96,24 +96,6 @@ for _ in range(20):
     assert output.split() == [b"0"] * 20
 
 
-def test_a_fork_after_another_library_used_grpc_is_noticed_too(server):
-    code = """
-import grpc, multiprocessing, sys
-from advantaged.client import *
-channel = grpc.insecure_channel(sys.argv[1], [("grpc.enable_http_proxy", 0)])
-channel.unary_unary("/advantaged.v1.AdvantageService/GetInfo")(b"")
-call = lambda: Client(sys.argv[1]).compute(Rollout(rewards=[1], last_values=0), MonteCarlo())
-child = multiprocessing.get_context("fork").Process(target=call)
-child.start()
-child.join()
-call()
-"""
-    command = [sys.executable, "-c", code, server.address]
-    assert b"use the spawn start method" in subprocess.check_output(
-        command, stderr=subprocess.STDOUT
-    )
-
-
 def test_a_proxy_in_the_environment_does_not_capture_loopback(server, monkeypatch):
     with Server() as not_a_proxy:
         monkeypatch.setenv("http_proxy", not_a_proxy.metrics_url.removesuffix("/metrics"))

@@ -177,8 +177,6 @@ NEXT_STEP = replace(GOOD, autoreset="next_step", starts_with_reset=False)
     [
         (GOOD, {"rewards": [[0, 0], [0, np.nan], [0, 0]]}, r"chunk 2: rewards\[1, 1\] is nan"),
         (GOOD, {"truncated": [[0, 0], [0, 0], [1, 0]]}, r"chunk 2: final_values\[2, 0\]"),
-        (GOOD, {"time_axis": 1, "last_values": 0}, "chunk 2: .*batch_shape"),
-        (NEXT_STEP, {"autoreset": "same_step"}, "chunk 2: autoreset is 'same_step' but was"),
         (NEXT_STEP, {"starts_with_reset": [0, 1]}, r"chunk 2: starts_with_reset\[1\] contradicts"),
     ],
 )

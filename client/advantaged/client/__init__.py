@@ -1,49 +1,9 @@
 """Clients of the service, and the model that they speak."""
 
+from advantaged import model
 from advantaged.client.aio import AsyncClient, AsyncStream
 from advantaged.client.blocking import Client, Stream
-from advantaged.model import (
-    GAE,
-    GRPO,
-    RLOO,
-    TD,
-    AdvantagedError,
-    AuthenticationError,
-    Estimator,
-    InvalidRolloutError,
-    Moments,
-    MonteCarlo,
-    NonFiniteError,
-    NStep,
-    Result,
-    Rollout,
-    TooLargeError,
-    TotalReward,
-    UnavailableError,
-    VTrace,
-)
+from advantaged.model import *  # noqa: F403
 
-__all__ = [
-    "GAE",
-    "GRPO",
-    "RLOO",
-    "TD",
-    "AdvantagedError",
-    "AsyncClient",
-    "AsyncStream",
-    "AuthenticationError",
-    "Client",
-    "Estimator",
-    "InvalidRolloutError",
-    "Moments",
-    "MonteCarlo",
-    "NStep",
-    "NonFiniteError",
-    "Result",
-    "Rollout",
-    "Stream",
-    "TooLargeError",
-    "TotalReward",
-    "UnavailableError",
-    "VTrace",
-]
+__all__ = ["AsyncClient", "AsyncStream", "Client", "Stream"]
+__all__ += model.__all__

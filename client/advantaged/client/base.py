@@ -1,19 +1,14 @@
-"""What the blocking and the asyncio client, and their streams, have in common."""
+"""What the blocking and the asyncio client have in common: their settings."""
 
 import math
 import weakref
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from advantaged.client.connection import Connection
-from advantaged.client.continuing import ContinuingRollout
 from advantaged.client.settings import FilePath, Settings
 from advantaged.client.targets import checked_target
-from advantaged.client.waiting import Mailbox
-from advantaged.model import Estimator
-
-M = TypeVar("M", bound=Mailbox)
 
 
 class BaseClient:
@@ -43,9 +38,13 @@ class BaseClient:
             tls_key: A PEM file with that certificate's key.
             tls_server_name: The name to expect in the server's certificate, if not the target's.
             token: A bearer token. The default is ADVANTAGED_TOKEN_FILE, or else ADVANTAGED_TOKEN.
-            token_file: A file whose first line is the token.
+            token_file: A file whose first line, comments aside, is the token.
             run: The training run, for the server's figures. The default is ADVANTAGED_RUN.
             actor: This caller. The default is ADVANTAGED_ACTOR, or else host name and process id.
+
+        Raises:
+            ValueError: The target or the timeout is malformed.
+            AuthenticationError: A token or a TLS file is unusable.
         """
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout is {timeout}; pass a number of seconds above 0, or None")
@@ -63,27 +62,11 @@ class BaseClient:
             actor=actor,
         )
         self._connection = Connection(self._settings)
-        weakref.finalize(self, self._connection.close)
+        # The garbage collector may run on any thread, under any lock, so this must not wait.
+        weakref.finalize(self, self._connection.close, wait=False).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), **vars(self._settings)), ()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._settings.target!r})"
-
-
-class BaseStream(Generic[M]):
-    def __init__(
-        self,
-        client: BaseClient,
-        mailbox: M,
-        estimator: Estimator,
-        batch_shape: Sequence[int] | int,
-        lookahead: int | None,
-    ) -> None:
-        self._client = client  # It closes when nothing refers to it.
-        self._mailbox = mailbox
-        self._rollout = ContinuingRollout(
-            client._connection, mailbox, estimator, batch_shape, lookahead
-        )
-        weakref.finalize(self, self._rollout.close)

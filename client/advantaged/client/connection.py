@@ -1,114 +1,79 @@
-"""A client's channel, and its open streams that are not in use."""
+"""Where callers' threads hand their work to the network thread."""
 
 import asyncio
-from collections import deque
-from contextlib import suppress
-
-import grpc
+from bisect import bisect_left
+from typing import Any
 
 from advantaged.client import network
-from advantaged.client.credentials import Credentials
+from advantaged.client.calls import Call, Calls
+from advantaged.client.channels import Channels
+from advantaged.client.continuing import Continuing
+from advantaged.client.futures import Backlog
 from advantaged.client.link import Link
 from advantaged.client.settings import Settings
-from advantaged.client.targets import host_and_port, is_local, list_target, look_up
-from advantaged.client.waiting import Mailbox
 from advantaged.model import AdvantagedError
-from advantaged.wire.protocol import KEEPALIVE_MS, MessageLimits
 
-_OPTIONS: list[tuple[str, int | str]] = [
-    ("grpc.lb_policy_name", "round_robin"),
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.enable_retries", 0),  # They stop at 256 KiB, and would keep a copy of what we send.
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.dns_min_time_between_resolutions_ms", 1000),
-    # It takes all four to notice a frozen server.
-    ("grpc.keepalive_time_ms", KEEPALIVE_MS),
-    ("grpc.keepalive_timeout_ms", KEEPALIVE_MS),
-    ("grpc.http2.ping_timeout_ms", KEEPALIVE_MS),
-    ("grpc.http2.max_pings_without_data", 0),
-]
-_FINISH_SECONDS = 0.2
+# Small, middling and large calls each have a stream, so that none queues behind far larger ones.
+_SIZE_CLASSES = (128 << 10, 8 << 20)
+_FAREWELL_SECONDS = 0.2
 
 
 class Connection:
+    """A client's links. Its coroutines run on the network thread, and the rest on any."""
+
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.credentials = Credentials(settings)
-        self.limits: MessageLimits | None = None
-        """What the server that last answered allows."""
-        self._idle: deque[Link] = deque()
-        self._closed = False
-        # The rest belongs to the network thread.
-        self.running: dict[Link, asyncio.Task[None]] = {}
-        self._channel: grpc.aio.Channel | None = None
-        self._ips: frozenset[str] = frozenset()
+        self.channels = channels = Channels(settings)
+        self.backlog = Backlog()
+        self._running: set[Link[Any]] = set()
+        self._used = False
+        # Calls for which their server is too old move to a link that looks for a newer one.
+        seeking = Link(Calls(), channels, self._running)
+        self._links = [
+            Link(Calls(lambda call: send(seeking, call)), channels, self._running)
+            for _ in range(len(_SIZE_CLASSES) + 1)
+        ]
 
-    def require_usable(self) -> None:
-        """Call before anything that may touch gRPC."""
-        network.network_loop()
-        if self._closed:
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """The network thread's loop. Raises if the client is closed, or the process forked."""
+        loop = network.loop()
+        if self.channels.closed:
             raise AdvantagedError("the client is closed")
+        if not self._used:
+            self._used = True
+            network.users.add(self)
+        return loop
 
-    async def channel(self) -> grpc.aio.Channel:
-        """On the network thread, the channel. Raises OSError if no name in a list is known."""
-        target = self.settings.target
-        ips = self._ips if isinstance(target, str) else await look_up(target) or self._ips
-        if not ips and not isinstance(target, str):
-            raise OSError("no name in the list resolves")
-        self.require_usable()
-        if self._channel is None or ips != self._ips:
-            self._channel = self._open(target if isinstance(target, str) else list_target(ips))
-            self._ips = ips
-        return self._channel
+    def start(self, call: Call[Any]) -> None:
+        link = self._links[bisect_left(_SIZE_CLASSES, call.nbytes)]
+        self.loop().call_soon_threadsafe(send, link, call)
 
-    def _open(self, grpc_target: str) -> grpc.aio.Channel:
-        target, name, options = self.settings.target, self.settings.tls_server_name, [*_OPTIONS]
-        if is_local(target):
-            options.append(("grpc.enable_http_proxy", 0))
-        if name or not isinstance(target, str):
-            options.append(("grpc.default_authority", name or host_and_port(target[0])[0]))
-        if credentials := self.credentials.channel_credentials():
-            return grpc.aio.secure_channel(grpc_target, credentials, options)
-        return grpc.aio.insecure_channel(grpc_target, options)
+    def link_for(self, rollout: Continuing) -> Link[Continuing]:
+        self.loop()
+        return Link(rollout, self.channels, self._running)
 
-    # Any thread may call these three. Whoever removes a link from the deque owns it.
+    def close(self, wait: bool) -> None:
+        """Fail the calls that are waiting, and release the connections."""
+        was_closed, self.channels.closed = self.channels.closed, True
+        if self._used and not was_closed and not network.is_forked():
+            network.run(self.shut_down, wait)
 
-    def take_idle(self, mailbox: Mailbox) -> Link | None:
-        with suppress(IndexError):
-            while link := self._idle.pop():
-                link.mailbox = mailbox  # First, so that an end is either seen here or posted there.
-                if not link.is_stale():
-                    return link
-                link.finish()
-        return None
+    async def shut_down(self) -> None:
+        self.channels.closed = True
+        for link in self._running:
+            link.close(AdvantagedError("the client is closed"))
+        if tasks := [link.task for link in self._running if link.task]:
+            await asyncio.wait(tasks, timeout=_FAREWELL_SECONDS)
+        await self.disconnect()
+        network.users.discard(self)
 
-    def keep_idle(self, link: Link) -> None:
-        self._idle.append(link)
-        if link.is_stale():
-            self.finish_if_idle(link)
+    async def disconnect(self) -> None:
+        """End every stream and connection. Links that still have work will make new ones."""
+        while [link for link in self._running if link.cancel_stream()]:
+            await asyncio.sleep(0.001)
+        await self.channels.disconnect()
 
-    def finish_if_idle(self, link: Link) -> None:
-        with suppress(ValueError, IndexError):
-            self._idle.remove(link)
-            link.finish()
 
-    def close(self) -> None:
-        was_closed, self._closed = self._closed, True
-        if was_closed or network.is_forked() or self._channel is None:
-            return
-        closing = asyncio.run_coroutine_threadsafe(self._close(), network.network_loop())
-        if not network.is_current():  # The garbage collector may call from there.
-            closing.result()
-
-    async def _close(self) -> None:
-        while link := self.take_idle(Mailbox()):
-            link.finish()
-        if self.running:
-            await asyncio.wait([*self.running.values()], timeout=_FINISH_SECONDS)
-        for link in self.running:
-            link.cancel()
-        channel, self._channel = self._channel, None
-        if channel:
-            await channel.close()
+def send(link: Link[Any], work: object) -> None:
+    """On the network thread, add a call or a chunk to a link's conversation."""
+    link.conversation.add(work, link.patience.now)
+    link.wake()

@@ -1,177 +1,186 @@
-"""The client's side of a continuing rollout."""
+"""One rollout on ContinueRollout: which chunks a new stream needs, and which results are sure."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from advantaged.client.connection import Connection
-from advantaged.client.delivery import Delivery
-from advantaged.client.methods import CHUNKS
-from advantaged.client.waiting import Mailbox, Waits
-from advantaged.model import (
-    AdvantagedError,
-    Estimator,
-    InvalidRolloutError,
-    Result,
-    Rollout,
-    TooLargeError,
+from advantaged.client.chunks import Chunk, Chunks, Flush
+from advantaged.client.conversation import (
+    SHARED_BYTES,
+    SHARED_REQUESTS,
+    LeaveStream,
+    as_messages,
 )
-from advantaged.model.arrays import Array, ArrayLike, as_numbers, snapshot
-from advantaged.model.chunks import ChunkChecks
-from advantaged.model.layout import Layout
-from advantaged.model.rollout import PER_STEP_FIELDS, PER_TRAJECTORY_FIELDS
-from advantaged.wire.outgoing import (
-    chunk_request,
-    flush_request,
-    read_chunk_response,
-    resuming,
-    start_request,
-)
-
-_STEP_FIELDS = (*PER_STEP_FIELDS, *PER_TRAJECTORY_FIELDS, "autoreset")
+from advantaged.model import AdvantagedError, InvalidRolloutError, ServerTooOldError
+from advantaged.v1 import advantage_pb2 as pb
+from advantaged.wire.protocol import SERVICE, MessageLimits
 
 
-class _Pushed(NamedTuple):
-    layout: Layout
-    values: Array | None
-    message_bytes: int
+class Entry(NamedTuple):
+    item: Chunk | Flush | None
+    """None stands for the request that starts a stream."""
+    end: int
+    """The bytes that the caller has pushed, up to and including this item."""
 
 
-class ContinuingRollout:
-    def __init__(
-        self,
-        connection: Connection,
-        mailbox: Mailbox,
-        estimator: Estimator,
-        batch_shape: int | Sequence[int],
-        lookahead: int | None,
-    ) -> None:
-        self._connection = connection
-        self._checks = ChunkChecks(estimator, batch_shape, lookahead)
-        self._delivery = Delivery(connection, CHUNKS, mailbox)
-        self._start: bytes | None = None
-        self._unanswered: deque[_Pushed] = deque()
-        self._pushed = 0
-        self._arrived: list[Result] = []
-        self._failure: AdvantagedError | None = None
-        self._reported = False
+class Continuing:
+    """The `Conversation` of a continuing rollout.
 
-    def push(self, chunk: Rollout) -> Waits[list[Result]]:
-        return self._guarded(self._push(chunk), defer=True)
+    A chunk is unsent, then sent, then held (the server has acknowledged it), and then answered.
+    A new stream resumes after the last answered chunk, and is sent all the others again.
+    """
 
-    def step(self, fields: dict[str, Any]) -> Waits[list[Result]]:
-        return self._guarded(self._push(fields), defer=True)
+    path = f"/{SERVICE}/ContinueRollout"
+    lifetime_seconds = 30.0
 
-    def flush(self, last_values: ArrayLike | None) -> Waits[list[Result]]:
-        return self._guarded(self._flush(last_values), defer=False)
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks = chunks
+        self._unsent: deque[Entry] = deque()
+        self._sent: deque[Entry] = deque()
+        self._held: deque[Entry] = deque()
+        self._pushed = self._answered = 0
+        self._resume = b""
+        self._unsure: list[Any] = []
+        self._unsure_resume = b""
+        self._unsendable: AdvantagedError | None = None
+        self._waiter: tuple[int, Callable[[], None]] | None = None
+        # The caller's thread reads the rest.
+        self.acknowledged = 0
+        """The furthest `Entry.end` that any server has taken."""
+        self.ready: deque[tuple[Chunk, Any]] = deque()
+        self.failure: AdvantagedError | None = None
+        self.outage: AdvantagedError | None = None
+        """Set while the servers are overdue. It is a failure only if the caller comes by."""
+        self.refused_flush: AdvantagedError | None = None
 
-    def finish(self) -> Waits[None]:
-        """Close, and raise if the caller has not had a result or an error for every chunk."""
-        if self._reported:
-            return
-        missing = len((yield from self._guarded(self._drain(), defer=False)))
-        missing += len(self._unanswered)
-        self.close()
-        if missing:
-            raise AdvantagedError(f"the stream ended with {missing} chunks unanswered; call flush")
+    @property
+    def waiting(self) -> bool:
+        return self.acknowledged < self._pushed and not self.failure
 
-    def close(self, failure: AdvantagedError | None = None) -> None:
-        if self._failure is None:
-            self._failure = failure or AdvantagedError("the stream is closed")
-            self._reported = failure is None
-        self._delivery.close()
+    @property
+    def held_by_server(self) -> bool:
+        return bool(self._held or self._sent)
 
-    def _guarded(self, call: Waits[None], defer: bool) -> Waits[list[Result]]:
-        """Any failure is final. With `defer`, results that came before it are returned first."""
-        if self._failure is None:
-            self._connection.require_usable()
-            try:
-                yield from call
-            except AdvantagedError as error:
-                self.close(self._naming_the_chunk(error))
-            except BaseException:
-                self.close(AdvantagedError("an earlier call on this stream was interrupted"))
-                self._reported = True
+    def add(self, entry: Entry, now: float) -> None:
+        self._unsent.append(entry)
+        self._pushed = entry.end
+
+    def wake_at(self, end: int, wake: Callable[[], None]) -> None:
+        """Call `wake` once the server has taken everything up to `end`, or will not."""
+        self._waiter = end, wake
+        self._wake_if_due()
+
+    def opened(self, limits: MessageLimits, last_try: bool) -> None:
+        self._limits, self._last_try = limits, last_try
+        self._unsent.appendleft(Entry(None, 0))
+
+    def next_messages(self) -> list[bytes]:
+        requests: list[bytes] = []
+        nbytes = 0
+        while self._unsent and not self._unsendable and len(requests) < SHARED_REQUESTS:
+            item = self._unsent[0].item
+            nbytes += item.nbytes if item else 0
+            if requests and nbytes > SHARED_BYTES:
+                break
+            if (request := self._request(item)) is not None:
+                requests.append(request)
+                self._sent.append(self._unsent.popleft())
+        self._fail_if_stuck()
+        return as_messages(requests, nbytes, self._limits, _join)
+
+    def received(self, response: bytes) -> bool:
+        reply, before = self._chunks.read(response), self.acknowledged
+        # Results that were released together count only together. Resuming between them would
+        # give the later ones another lookahead, and so other numbers.
+        self._unsure += reply.estimates
+        self._unsure_resume = reply.resume or self._unsure_resume
+        if not (reply.acknowledged or reply.error):
+            return False
+        flushing = bool(self._sent) and isinstance(self._sent[-1].item, Flush)
+        last_end = self._sent[-1].end if self._sent else 0
+        taken = before
+        for _ in range(len(self._sent) if reply.error else reply.acknowledged):
+            entry = self._sent.popleft()
+            taken = max(taken, entry.end)
+            if isinstance(entry.item, Chunk):
+                self._held.append(entry)
+        self._commit()
+        if reply.error:
+            error = self._locate(reply.error)
+            if flushing and error.field == "last_values":
+                self.refused_flush = error  # The flush is dropped, and the chunks stay.
+                self._acknowledge(last_end)
+            else:
+                self.fail(error)
+            raise LeaveStream
+        if taken > before:
+            self._acknowledge(taken)
+        self._fail_if_stuck()
+        return taken > before
+
+    def ended(self, refusal: AdvantagedError | None) -> None:
+        if refusal and self.waiting:
+            self.fail(refusal)
+        entries = () if self.failure else (*self._held, *self._sent, *self._unsent)
+        self._unsent = deque(entry for entry in entries if entry.item)
+        self._held.clear()
+        self._sent.clear()
+        self._unsure, self._unsure_resume, self._unsendable = [], b"", None
+
+    def overdue(self, since: float, error: AdvantagedError) -> None:
+        self.outage = error
+        self._wake_if_due()
+
+    def fail(self, error: AdvantagedError) -> None:
+        self.failure = self.failure or error
+        self._wake_if_due()
+
+    def _request(self, item: Chunk | Flush | None) -> bytes | None:
+        try:
+            if item:
+                return item.request(self._limits)
+            return self._chunks.start_request(self._resume, self._limits)
+        except ServerTooOldError as error:
+            if not self._last_try:
                 raise
-        arrived, self._arrived = self._arrived, []
-        if self._failure and not (defer and arrived):
-            self._reported = True
-            raise self._failure
-        return arrived
+            self._unsendable = error
+        except InvalidRolloutError as error:
+            before = sum(isinstance(entry.item, Chunk) for entry in (*self._held, *self._sent))
+            is_chunk = isinstance(item, Chunk)
+            self._unsendable = error.within(self._answered + before, "chunk") if is_chunk else error
+        return None
 
-    def _naming_the_chunk(self, error: AdvantagedError) -> AdvantagedError:
-        """A link refuses a message that is too large without knowing whose it is."""
-        limits = self._connection.limits
-        if isinstance(error, TooLargeError) and error.position is None and limits:
-            for number, chunk in enumerate(self._unanswered, self._pushed - len(self._unanswered)):
-                if excess := limits.excess(chunk.message_bytes, 0):
-                    problem = f"{excess}; push fewer steps at a time"
-                    return TooLargeError("message", problem).within(number, "chunk")
+    def _fail_if_stuck(self) -> None:
+        """A request that cannot be sent ends the rollout, once those before it have had effect."""
+        if self._unsendable and not self._sent:
+            self.fail(self._unsendable)
+            raise LeaveStream
+
+    def _commit(self) -> None:
+        for estimate in self._unsure:
+            chunk = self._held.popleft().item
+            assert isinstance(chunk, Chunk)
+            self.ready.append((chunk, estimate))
+        self._answered += len(self._unsure)
+        self._resume = self._unsure_resume or self._resume
+        self._unsure = []
+
+    def _acknowledge(self, end: int) -> None:
+        self.outage, self.acknowledged = None, end
+        self._wake_if_due()
+
+    def _locate(self, error: InvalidRolloutError) -> InvalidRolloutError:
+        for number, (chunk, _) in enumerate(self._held, self._answered):
+            if number == error.position and isinstance(chunk, Chunk):
+                return chunk.locate(error)
         return error
 
-    def _push(self, chunk: Rollout | dict[str, Any]) -> Waits[None]:
-        try:
-            batch, layout = self._checks.check(
-                _one_row(chunk) if isinstance(chunk, dict) else chunk
-            )
-        except InvalidRolloutError as error:
-            raise error.within(self._pushed, "chunk") from None
-        if self._start is None:
-            self._start = start_request(batch, self._checks.lookahead)
-            self._delivery.opening = self._start
-        self._take_arrived()
-        values = batch.per_step.get("values")
-        message = chunk_request(batch)
-        self._unanswered.append(
-            _Pushed(layout, values if values is None else snapshot(values), len(message))
-        )
-        self._pushed += 1
-        self._delivery.send(message)
-        while self._delivery.is_full():
-            self._take((yield from self._delivery.receive()))
-
-    def _flush(self, last_values: ArrayLike | None) -> Waits[None]:
-        vector = self._checks.check_last_values(last_values)
-        if self._unanswered:
-            self._delivery.send(flush_request(vector))
-            yield from self._drain()
-            self._delivery.settle(1)
-
-    def _drain(self) -> Waits[None]:
-        while self._delivery.unacknowledged:
-            self._take((yield from self._delivery.receive()))
-
-    def _take_arrived(self) -> None:
-        while (response := self._delivery.poll()) is not None:
-            self._take(response)
-
-    def _take(self, response: bytes | None) -> None:
-        if response is None:
-            return
-        try:
-            estimates, acknowledged, resume_state = read_chunk_response(response)
-        except InvalidRolloutError as error:
-            answered = self._pushed - len(self._unanswered)
-            if error.position is None:
-                raise
-            raise self._unanswered[error.position - answered].layout.locate(error) from None
-        for estimate in estimates:
-            layout, values, _ = self._unanswered.popleft()
-            self._arrived.append(estimate.copy().result(layout, values))
-        if estimates:
-            assert self._start is not None
-            self._delivery.settle(len(estimates))
-            self._delivery.opening = resuming(self._start, resume_state)
-        for _ in range(acknowledged):
-            self._delivery.acknowledge()
+    def _wake_if_due(self) -> None:
+        if self._waiter and (self.acknowledged >= self._waiter[0] or self.failure or self.outage):
+            (_, wake), self._waiter = self._waiter, None
+            wake()
 
 
-def _one_row(fields: dict[str, Any]) -> Rollout:
-    for name in fields.keys() - _STEP_FIELDS:
-        raise InvalidRolloutError(name, f"is not a field of a step; those are {[*_STEP_FIELDS]}")
-    rows: dict[str, Any] = {
-        name: as_numbers(name, value)[None]
-        for name, value in fields.items()
-        if name in PER_STEP_FIELDS and value is not None
-    }
-    return Rollout(**{"rewards": None, **fields, **rows})
+def _join(requests: list[bytes]) -> bytes:
+    tensors = [pb.Tensor(dtype=pb.DTYPE_UINT8, shape=[len(each)], data=each) for each in requests]
+    return pb.ContinueRolloutRequest(sequence=pb.Sequence(requests=tensors)).SerializeToString()

@@ -8,17 +8,17 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from advantaged.client.base import BaseClient
 from advantaged.client.failures import with_hint
-from advantaged.client.network import network_loop
 from advantaged.model import UnavailableError
 
 
 def health_status(client: BaseClient) -> str:
-    """The status by name, such as "SERVING", within the client's timeout and with no retry."""
+    """A lone target's status, such as "SERVING", within the client's timeout and with no retry."""
     connection, settings = client._connection, client._settings
 
     async def check() -> str:
         try:
-            stub: Any = health_pb2_grpc.HealthStub(await connection.channel())
+            channel: Any = connection.channels.next_channel()
+            stub: Any = health_pb2_grpc.HealthStub(channel)
             reply = await stub.Check(health_pb2.HealthCheckRequest(), timeout=settings.timeout)
         except grpc.aio.AioRpcError as error:
             raise UnavailableError(
@@ -26,4 +26,4 @@ def health_status(client: BaseClient) -> str:
             ) from None
         return str(reply.ServingStatus.Name(reply.status))
 
-    return asyncio.run_coroutine_threadsafe(check(), network_loop()).result()
+    return asyncio.run_coroutine_threadsafe(check(), connection.loop()).result()

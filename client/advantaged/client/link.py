@@ -1,145 +1,168 @@
-"""One open gRPC stream, read into a mailbox."""
+"""Carries one conversation over gRPC streams, one after another, on the network thread."""
 
 import asyncio
-import time
-from collections import deque
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Generic, TypeVar
 
 import grpc
 
-from advantaged.client.failures import explain
-from advantaged.client.methods import Method
-from advantaged.client.network import network_loop
-from advantaged.client.waiting import Mailbox
-from advantaged.model import AdvantagedError, TooLargeError
+from advantaged.client.channels import Channels
+from advantaged.client.conversation import SHARED_BYTES, Conversation, LeaveStream
+from advantaged.client.failures import Failures
+from advantaged.client.patience import Patience
+from advantaged.model import AdvantagedError, ServerTooOldError, UnavailableError
+from advantaged.wire.parts import in_parts
 from advantaged.wire.protocol import MessageLimits
 
-if TYPE_CHECKING:
-    from advantaged.client.connection import Connection
+C = TypeVar("C", bound=Conversation)
+
+_REPLICAS_TO_TRY = 8  # In search of one that is new enough.
+_PAUSE_SECONDS = 0.02
 
 
-class Ending(NamedTuple):
-    why: str
-    at: float
-    final: AdvantagedError | None = None
-    """Set if trying again cannot help."""
+class Link(Generic[C]):
+    """It has a task, and a stream, only from the first `wake` until it has been idle a while."""
 
+    def __init__(self, conversation: C, channels: Channels, running: "set[Link[Any]]") -> None:
+        self.conversation = conversation
+        self.patience = Patience(channels.settings.timeout)
+        self.task: asyncio.Task[None] | None = None
+        self._channels = channels
+        self._running = running
+        self._failures = Failures(channels.settings, channels.credentials)
+        self._work = asyncio.Event()
+        self._stream: Any = None
+        self._retiring = self._bulky = False
+        self._too_old = 0
 
-class Link:
-    """Posts (self, event) to `mailbox`: the server's limits, each response, and last an Ending.
+    def wake(self) -> None:
+        """Call when the conversation has something new to send."""
+        self._work.set()
+        if self.task is None:
+            self.task = asyncio.create_task(self._run())
+            self._running.add(self)
 
-    A link with `retry_delay` waits that long, and then until some server can be reached. The
-    public methods are for the caller's thread; the rest runs on the network thread.
-    """
+    def close(self, error: AdvantagedError) -> None:
+        """Fail what is waiting, and end the stream: politely if it is idle."""
+        busy = self.conversation.waiting
+        self.conversation.fail(error)
+        if busy:
+            self.cancel_stream()
+        self._retiring = True
+        self._work.set()
 
-    def __init__(
-        self,
-        connection: "Connection",
-        method: Method,
-        mailbox: Mailbox,
-        retry_delay: float | None = None,
-    ) -> None:
-        self.mailbox = mailbox
-        self._connection = connection
-        self._method = method
-        self._limits = connection.limits
-        self._outbox: deque[bytes] = deque()
-        self._finished = False
-        self._posted = asyncio.Event()
-        self._stale_at = float("inf")
-        self._task: asyncio.Task[None] | None = None
-        self._call: Any = None
-        self._expiry: asyncio.TimerHandle | None = None
-        self._refusal: TooLargeError | None = None
-        self._loop = network_loop()
-        self._loop.call_soon_threadsafe(self._start, retry_delay)
+    def cancel_stream(self) -> bool:
+        """End the stream, and say whether there still is one."""
+        if self._stream:
+            self._stream.cancel()  # gRPC would leak the message of a read whose task we cancelled.
+        return self._stream is not None
 
-    def is_stale(self) -> bool:
-        return time.monotonic() > self._stale_at
+    async def _run(self) -> None:
+        """Open streams until nothing is waiting. Each is sent what the last left unanswered."""
+        self.patience.advanced()
+        self._too_old = 0
+        ticking = asyncio.create_task(self._keep_time())
+        while self.conversation.waiting:
+            refusal, pause = None, 0.0
+            try:
+                await self._use_a_stream()
+            except (LeaveStream, asyncio.CancelledError):  # gRPC raises the latter on `cancel`.
+                pass
+            except ServerTooOldError:
+                self._too_old += 1
+                pause = _PAUSE_SECONDS
+            except Exception as error:
+                refusal = self._failures.refusal(error)
+                pause = self.patience.broke()
+            self.conversation.ended(refusal)
+            if self.conversation.waiting:
+                await asyncio.sleep(pause)
+        ticking.cancel()
+        self._running.discard(self)
+        self.task = None
 
-    def send(self, message: bytes) -> None:
-        self._outbox.append(message)
-        self._loop.call_soon_threadsafe(self._posted.set)
-
-    def finish(self) -> None:
-        """Say that nothing more will be sent."""
-        self._finished = True
-        self._loop.call_soon_threadsafe(self._posted.set)
-
-    def cancel(self) -> None:
-        self._loop.call_soon_threadsafe(self._cancel)
-
-    def _cancel(self) -> None:
-        # gRPC leaks the message of a read whose task is cancelled, so end the call instead.
-        if self._call is not None:
-            self._call.cancel()
-        elif self._task:
-            self._task.cancel()
-
-    def _start(self, retry_delay: float | None) -> None:
-        self._task = self._loop.create_task(self._run(retry_delay))
-        self._task.add_done_callback(self._end)
-        self._connection.running[self] = self._task
-
-    def _end(self, task: "asyncio.Task[None]") -> None:
-        del self._connection.running[self]
-        self._stale_at, self._task, self._call = 0.0, None, None
-        if self._expiry:
-            self._expiry.cancel()
-        error = self._refusal if task.cancelled() else task.exception()
-        why, final = explain(error, self._connection.settings)
-        self.mailbox.put((self, Ending(why, time.monotonic(), final)))
-
-    async def _run(self, retry_delay: float | None) -> None:
-        connection = self._connection
-        if retry_delay:
-            await asyncio.sleep(retry_delay)
-        channel = await connection.channel()
-        # Until a TLS client has been let in once, it must see why attempts fail.
-        proven = connection.limits is not None or not connection.settings.uses_tls
-        call: Any = channel.stream_stream(self._method.path)(
-            metadata=(*connection.credentials.metadata(), *connection.settings.name_headers()),
-            wait_for_ready=proven and retry_delay is not None,
-        )
-        self._call = call
-        # A write that fails hides the call's status. So when in doubt, wait until it is accepted.
+    async def _use_a_stream(self) -> None:
+        self.patience.opening()
+        self._retiring = self._bulky = False
+        stream = self._stream = self._channels.open_stream(self.conversation.path)
+        if stream is None:
+            await asyncio.sleep(_PAUSE_SECONDS)
+            return
         writing = None
-        if self._limits and self._method.independent and retry_delay is None:
-            writing = asyncio.create_task(self._write(call))
         try:
-            if limits := MessageLimits.from_headers(await call.initial_metadata()):
-                self._accepted(limits)
-                writing = writing or asyncio.create_task(self._write(call))
-            while (response := await call.read()) is not grpc.aio.EOF:
-                self.mailbox.put((self, response))
-                del response
+            # A write that fails hides the stream's status, so none is made before it is accepted.
+            limits = MessageLimits.from_headers(await stream.initial_metadata())
+            if limits is None:
+                await stream.read()  # This raises the reason.
+                raise ConnectionError("what answers there is not this service")
+            self._failures.accepted()
+            self.conversation.opened(limits, last_try=self._too_old >= _REPLICAS_TO_TRY)
+            writing = asyncio.create_task(self._write(stream, limits))
+            await self._read(stream)
         finally:
-            call.cancel()
-            self.finish()
-            if writing:
-                await writing
+            stream.cancel()
+            self._work.set()
+            try:
+                if writing:
+                    await writing
+            finally:
+                self._stream = None
 
-    def _accepted(self, limits: MessageLimits) -> None:
-        self._limits = self._connection.limits = limits
-        lifetime = self._method.lifetime_seconds
-        self._stale_at = time.monotonic() + lifetime
-        self._expiry = self._loop.call_later(lifetime, self._connection.finish_if_idle, self)
-        self.mailbox.put((self, limits))
+    async def _read(self, stream: Any) -> None:
+        conversation, patience = self.conversation, self.patience
+        while (response := await stream.read()) is not grpc.aio.EOF:
+            if conversation.received(response):
+                patience.advanced()
+            else:
+                patience.heard()
+            del response
+        if not self._retiring:
+            raise ConnectionError("the server ended the stream")
+        self._too_old = 0
 
-    async def _write(self, call: Any) -> None:
-        with suppress(grpc.RpcError, asyncio.InvalidStateError):  # Reading tells why.
-            while (self._outbox or not self._finished) and not call.done():
-                if not self._outbox:
-                    await self._posted.wait()
-                    self._posted.clear()
-                    continue
-                assert self._limits is not None
-                message = self._method.take(self._outbox, self._limits)
-                if excess := self._limits.excess(len(message), 0):
-                    self._refusal = TooLargeError("message", excess)
-                    call.cancel()
-                    return
-                await call.write(message)
-                del message
-            await call.done_writing()
+    async def _write(self, stream: Any, limits: MessageLimits) -> None:
+        conversation = self.conversation
+        try:
+            with suppress(grpc.RpcError, asyncio.InvalidStateError):  # Reading tells why.
+                while not stream.done():
+                    if self._retiring and not conversation.held_by_server:
+                        await stream.done_writing()  # The server answers the rest, and ends.
+                        return
+                    if self._retiring and not conversation.waiting:
+                        raise LeaveStream
+                    self._work.clear()
+                    while messages := conversation.next_messages():
+                        await self._send(stream, messages, limits)
+                        if self._retiring:
+                            break
+                    else:
+                        await self._work.wait()
+        except Exception:
+            stream.cancel()
+            raise
+
+    async def _send(self, stream: Any, messages: list[bytes], limits: MessageLimits) -> None:
+        for message in messages:
+            self._bulky |= len(message) > SHARED_BYTES // 2
+            if len(message) <= limits.message_bytes:
+                await stream.write(message)
+                continue
+            for part in in_parts(message, limits):
+                await stream.write(part)
+                self.patience.heard()  # Flow control lets a part go only as the server reads.
+
+    async def _keep_time(self) -> None:
+        conversation, patience, settings = self.conversation, self.patience, self._channels.settings
+        while True:
+            await asyncio.sleep(patience.tick_seconds)
+            if not conversation.waiting:
+                patience.advanced()
+            patience.tick()
+            if (since := patience.overdue_since()) is not None:
+                problem = f"gave no answer for {settings.timeout:g} s: {self._failures.last}"
+                conversation.overdue(since, UnavailableError(f"{settings.target} {problem}"))
+            if self._stream and patience.should_move(self._bulky):
+                self.cancel_stream()
+            if patience.now - patience.opened_at > conversation.lifetime_seconds:
+                self._retiring = True
+                self._work.set()

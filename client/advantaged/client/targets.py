@@ -1,9 +1,6 @@
 """Targets, in the form that gRPC's resolvers take."""
 
-import asyncio
 import ipaddress
-import random
-import socket
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from urllib.parse import urlsplit
@@ -49,19 +46,6 @@ def is_local(target: Target) -> bool:
         return False
 
 
-async def look_up(addresses: tuple[str, ...]) -> frozenset[str]:
-    """The IP addresses behind a list, since gRPC's resolver for lists takes no names."""
-    loop, found = asyncio.get_running_loop(), set()
-    for host, port in map(host_and_port, addresses):
-        with suppress(OSError, UnicodeError):  # One name that is gone must not take the others.
-            for *_, (ip, *_) in await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM):
-                found.add(f"[{ip}]:{port}" if ":" in str(ip) else f"{ip}:{port}")
-    return frozenset(found)
-
-
-def list_target(ips: frozenset[str]) -> str:
-    shuffled = random.SystemRandom().sample(sorted(ips), len(ips))  # Actors often share a seed.
-    if not any(ip.startswith("[") for ip in ips):
-        return "ipv4:" + ",".join(shuffled)
-    mapped = (ip if ip.startswith("[") else f"[::ffff:{ip.replace(':', ']:')}" for ip in shuffled)
-    return "ipv6:" + ",".join(mapped)
+def may_use_proxy(target: str) -> bool:
+    """Whether `http_proxy` may apply. gRPC would give a proxy "ipv4:a,b" as one host."""
+    return not is_local(target) and not (target.startswith(("ipv4:", "ipv6:")) and "," in target)
