@@ -39,7 +39,7 @@ def open_stream(server):
 
 def test_info_reflection_and_health(server, stub):
     info = stub.GetInfo(pb.GetInfoRequest())
-    assert (info.version, info.max_message_bytes) == (version("advantaged"), 32 * MIB)
+    assert (info.version, info.max_message_bytes) == (version("advantaged"), 4 * MIB)
     with server.channel() as channel:
         database = ProtoReflectionDescriptorDatabase(channel)
         assert SERVICE in database.get_services()

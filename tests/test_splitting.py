@@ -17,7 +17,10 @@ from tests.support.servers import Server
 @pytest.fixture(scope="module")
 def cramped():
     """A client of a server that takes only small messages."""
-    with Server("--max-message-bytes=16KiB") as server, Client(server.address) as client:
+    with (
+        Server("--max-message-bytes=16KiB", "--max-request-bytes=16KiB") as server,
+        Client(server.address) as client,
+    ):
         yield client
 
 

@@ -14,9 +14,6 @@ _LIMIT_HEADERS = (
     "advantaged-revision",
 )
 
-# A request header from clients that split their batches. Their calls need no turn to be read.
-SPLITS_HEADER = "advantaged-splits"
-
 # Request headers that name the caller, in percent-encoded UTF-8.
 RUN_HEADER = "advantaged-run"
 ACTOR_HEADER = "advantaged-actor"
@@ -25,9 +22,6 @@ ACTOR_HEADER = "advantaged-actor"
 REASON_TRAILER = "advantaged-reason"
 
 MAX_SEQUENCE_REQUESTS = 1024
-
-KEEPALIVE_MS = 4000
-"""How often a client pings, and how long it waits for the answer."""
 
 
 class MessageLimits(NamedTuple):

@@ -1,6 +1,7 @@
 """Claiming the gRPC address, since gRPC would share a taken port or unlink a live socket."""
 
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,6 +12,8 @@ from advantaged.server.settings import Settings, StartupError
 @contextmanager
 def claim(settings: Settings) -> Iterator[Settings]:
     """Check that the address is free, and give settings in which port 0 has become a port."""
+    if settings.workers > 1 and sys.platform != "linux":
+        raise StartupError("only Linux spreads connections over workers; use --workers 1")
     if settings.unix_socket:
         _require_unused_socket(settings)
         yield settings
@@ -18,8 +21,9 @@ def claim(settings: Settings) -> Iterator[Settings]:
     try:
         found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
         family, _, _, _, address = min(found)  # IPv4 first.
-        with socket.create_server(address, family=family) as probe:
-            host, port = probe.getsockname()[:2]
+        host = str(address[0])
+        with listening_socket(host, settings.port) as probe:
+            port = probe.getsockname()[1]
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or "not a host name"
         raise StartupError(
@@ -33,7 +37,17 @@ def claim(settings: Settings) -> Iterator[Settings]:
         yield replace(settings, host=host, port=port)
 
 
+def listening_socket(host: str, port: int) -> socket.socket:
+    """As for gRPC, either wildcard address means all of IPv4 and IPv6."""
+    if host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6():
+        return socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family)
+
+
 def _require_unused_socket(settings: Settings) -> None:
+    if sys.platform == "win32":
+        raise StartupError("--unix-socket does not work on Windows; use a port")
     if settings.workers > 1:
         raise StartupError("workers cannot share a Unix socket; use a port, or --workers 1")
     path = settings.unix_socket

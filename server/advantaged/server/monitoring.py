@@ -1,17 +1,44 @@
 """The HTTP port: /metrics for Prometheus, and /healthz for probes that have no credentials."""
 
 import platform
+import socket
+import threading
 import time
 from collections.abc import Iterable
 from importlib.metadata import version
+from socketserver import ThreadingMixIn
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from prometheus_client import CollectorRegistry, Info, make_wsgi_app, start_http_server
+from prometheus_client import CollectorRegistry, Info, make_wsgi_app
 
+from advantaged.server.address import listening_socket
+from advantaged.server.logs import log
 from advantaged.server.runs.reports import Runs
 from advantaged.server.settings import Settings, StartupError
 
-_HEARTBEAT_TIMEOUT_SECONDS = 10.0
+HEARTBEAT_TIMEOUT_SECONDS = 10.0
+
+
+class _QuietHandler(WSGIRequestHandler):
+    timeout = 30  # A client that sends nothing must not keep its thread and descriptor.
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+
+class _HttpServer(ThreadingMixIn, WSGIServer):
+    daemon_threads = True
+
+    def __init__(self, listener: socket.socket) -> None:
+        super().__init__(listener.getsockname(), _QuietHandler, bind_and_activate=False)
+        self.socket.close()
+        self.socket = listener
+        self.server_name, self.server_port = listener.getsockname()[:2]
+        self.setup_environ()
+
+    def handle_error(self, *_: object) -> None:
+        log.debug("an HTTP request failed", exc_info=True)
 
 
 class Monitoring:
@@ -22,13 +49,16 @@ class Monitoring:
         build = {"version": version("advantaged"), "python": platform.python_version()}
         Info("advantaged_build", "The running release.", registry=registry).info(build)
         try:
-            server, _ = start_http_server(settings.metrics_port, settings.host, registry)
+            listener = listening_socket(settings.host, settings.metrics_port)
         except OSError as error:
             address = settings.on_host(settings.metrics_port)
+            cause = str(error.strerror).split(" (")[0]
             raise StartupError(
-                f"cannot serve metrics on {address}: {error.strerror}; set --metrics-port"
+                f"cannot serve metrics on {address}: {cause}; set --metrics-port"
             ) from None
+        server = _HttpServer(listener)
         server.set_app(self._app)
+        threading.Thread(target=server.serve_forever, name="monitoring", daemon=True).start()
         self.url = f"http://{settings.on_host(server.server_port)}/metrics"
 
     def serving_workers(self) -> int:
@@ -36,7 +66,7 @@ class Monitoring:
 
     def _healthy(self) -> bool:
         beat = self._registry.get_sample_value("advantaged_heartbeat_timestamp_seconds") or 0
-        return not self.stopping and time.time() - beat < _HEARTBEAT_TIMEOUT_SECONDS
+        return not self.stopping and time.time() - beat < HEARTBEAT_TIMEOUT_SECONDS
 
     def _app(self, environ: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
         if environ["PATH_INFO"] != "/healthz":

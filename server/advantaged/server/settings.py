@@ -14,11 +14,12 @@ class StartupError(Exception):
 class Limits:
     """The fields of GetInfoResponse. Each holds per worker."""
 
-    max_message_bytes: int = 32 * MIB
+    max_message_bytes: int = 4 * MIB
+    max_request_bytes: int = 64 * MIB
     max_request_steps: int = 1 << 23
     max_streams: int = 4096
-    max_stream_buffer_bytes: int = 64 * MIB
-    max_buffer_bytes: int = 384 * MIB
+    max_stream_buffer_bytes: int = 256 * MIB
+    max_buffer_bytes: int = 512 * MIB
 
 
 @dataclass(frozen=True)
