@@ -95,6 +95,106 @@ the bootstrap of a truncation. Gymnasium's default.
 """
 global___Autoreset = Autoreset
 
+class _MaskedRewards:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _MaskedRewardsEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_MaskedRewards.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    MASKED_REWARDS_UNSPECIFIED: _MaskedRewards.ValueType  # 0
+    """Such a reward is refused, if it is finite and not 0."""
+    MASKED_REWARDS_DROP: _MaskedRewards.ValueType  # 1
+    """It is ignored."""
+    MASKED_REWARDS_CARRY: _MaskedRewards.ValueType  # 2
+    """It is added, undiscounted, to that valid step."""
+
+class MaskedRewards(_MaskedRewards, metaclass=_MaskedRewardsEnumTypeWrapper):
+    """What becomes of a reward on a masked step that follows a valid step of the same episode."""
+
+MASKED_REWARDS_UNSPECIFIED: MaskedRewards.ValueType  # 0
+"""Such a reward is refused, if it is finite and not 0."""
+MASKED_REWARDS_DROP: MaskedRewards.ValueType  # 1
+"""It is ignored."""
+MASKED_REWARDS_CARRY: MaskedRewards.ValueType  # 2
+"""It is added, undiscounted, to that valid step."""
+global___MaskedRewards = MaskedRewards
+
+class _Baseline:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _BaselineEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Baseline.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    BASELINE_UNSPECIFIED: _Baseline.ValueType  # 0
+    """BASELINE_MEAN."""
+    BASELINE_MEAN: _Baseline.ValueType  # 1
+    """The group's mean."""
+    BASELINE_OTHERS: _Baseline.ValueType  # 2
+    """The mean of the group's other scores."""
+    BASELINE_LENGTH: _Baseline.ValueType  # 3
+    """The group's mean, weighted by each trajectory's valid steps or tokens (OPO)."""
+
+class Baseline(_Baseline, metaclass=_BaselineEnumTypeWrapper):
+    """What a score is compared with."""
+
+BASELINE_UNSPECIFIED: Baseline.ValueType  # 0
+"""BASELINE_MEAN."""
+BASELINE_MEAN: Baseline.ValueType  # 1
+"""The group's mean."""
+BASELINE_OTHERS: Baseline.ValueType  # 2
+"""The mean of the group's other scores."""
+BASELINE_LENGTH: Baseline.ValueType  # 3
+"""The group's mean, weighted by each trajectory's valid steps or tokens (OPO)."""
+global___Baseline = Baseline
+
+class _Scale:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ScaleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Scale.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    SCALE_UNSPECIFIED: _Scale.ValueType  # 0
+    """As `scale` says."""
+    SCALE_BATCH: _Scale.ValueType  # 1
+    """The std of all scores in the request, plus eps."""
+    SCALE_MEAN: _Scale.ValueType  # 2
+    """The group's mean (MaxRL). A mean that is not above rounding gives zeros."""
+    SCALE_OTHERS: _Scale.ValueType  # 3
+    """The std of the group's other scores plus eps, or 1 if those are tied."""
+
+class Scale(_Scale, metaclass=_ScaleEnumTypeWrapper):
+    """What a score less its baseline is divided by, beside the choices of Grpo's `scale`."""
+
+SCALE_UNSPECIFIED: Scale.ValueType  # 0
+"""As `scale` says."""
+SCALE_BATCH: Scale.ValueType  # 1
+"""The std of all scores in the request, plus eps."""
+SCALE_MEAN: Scale.ValueType  # 2
+"""The group's mean (MaxRL). A mean that is not above rounding gives zeros."""
+SCALE_OTHERS: Scale.ValueType  # 3
+"""The std of the group's other scores plus eps, or 1 if those are tied."""
+global___Scale = Scale
+
+class _GroupSize:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _GroupSizeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_GroupSize.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    GROUP_SIZE_UNSPECIFIED: _GroupSize.ValueType  # 0
+    """Any, but a request in which no two trajectories share a group is refused."""
+    GROUP_SIZE_ANY: _GroupSize.ValueType  # 1
+    """Any."""
+
+class GroupSize(_GroupSize, metaclass=_GroupSizeEnumTypeWrapper):
+    """Which sizes of group are taken, beside a stated `group_size`."""
+
+GROUP_SIZE_UNSPECIFIED: GroupSize.ValueType  # 0
+"""Any, but a request in which no two trajectories share a group is refused."""
+GROUP_SIZE_ANY: GroupSize.ValueType  # 1
+"""Any."""
+global___GroupSize = GroupSize
+
 class _Reason:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -136,6 +236,7 @@ class Tensor(google.protobuf.message.Message):
     DATA_FIELD_NUMBER: builtins.int
     NUMBERS_FIELD_NUMBER: builtins.int
     PAYLOAD_OFFSET_FIELD_NUMBER: builtins.int
+    POSITIONS_FIELD_NUMBER: builtins.int
     dtype: global___Dtype.ValueType
     """The element type. With `numbers`, only DTYPE_FLOAT32 makes a difference: results in float32."""
     data: builtins.bytes
@@ -154,6 +255,13 @@ class Tensor(google.protobuf.message.Message):
     def numbers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """The elements as a plain list. When `rewards` comes this way, the result does too."""
 
+    @property
+    def positions(self) -> global___Tensor:
+        """For a tensor that is mostly 0: a rising vector of row-major positions. The elements are then
+        those at these positions, and the rest are 0. The request's `payload` must have at least a byte
+        for each entry of `shape`, as it does beside dense `values`.
+        """
+
     def __init__(
         self,
         *,
@@ -162,18 +270,19 @@ class Tensor(google.protobuf.message.Message):
         data: builtins.bytes = ...,
         numbers: collections.abc.Iterable[builtins.float] | None = ...,
         payload_offset: builtins.int | None = ...,
+        positions: global___Tensor | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_payload_offset", b"_payload_offset", "payload_offset", b"payload_offset"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_payload_offset", b"_payload_offset", "data", b"data", "dtype", b"dtype", "numbers", b"numbers", "payload_offset", b"payload_offset", "shape", b"shape"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_payload_offset", b"_payload_offset", "payload_offset", b"payload_offset", "positions", b"positions"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_payload_offset", b"_payload_offset", "data", b"data", "dtype", b"dtype", "numbers", b"numbers", "payload_offset", b"payload_offset", "positions", b"positions", "shape", b"shape"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_payload_offset", b"_payload_offset"]) -> typing.Literal["payload_offset"] | None: ...
 
 global___Tensor = Tensor
 
 @typing.final
 class Rollout(google.protobuf.message.Message):
-    """A batch of trajectories. Per-step tensors are [T, *batch], or [B, T, ...] with time_axis 1, and
-    all have the shape of `rewards`. Flags are 0 or 1. A number that cannot affect the answer may be
-    anything; a NaN or infinity that does affect it is refused.
+    """A batch of trajectories. Per-step tensors all have the shape of `rewards`: [T, *batch], unless
+    `time_axis` puts time elsewhere. Flags are 0 or 1. A number that cannot affect the answer may
+    be anything; a NaN or infinity that does affect it is refused.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -193,18 +302,26 @@ class Rollout(google.protobuf.message.Message):
     GROUP_NAMES_FIELD_NUMBER: builtins.int
     SPARSE_FINAL_VALUES_FIELD_NUMBER: builtins.int
     LENGTHS_FIELD_NUMBER: builtins.int
+    NEXT_VALUES_FIELD_NUMBER: builtins.int
+    LOSS_MASK_FIELD_NUMBER: builtins.int
+    MASKED_REWARDS_FIELD_NUMBER: builtins.int
+    SIGNED_TIME_AXIS_FIELD_NUMBER: builtins.int
     autoreset: global___Autoreset.ValueType
     """Required when there are flags and a batch axis."""
     time_axis: builtins.int
-    """0 or 1."""
+    """The axis of time, counted from the first."""
+    masked_rewards: global___MaskedRewards.ValueType
+    """In ContinueRollout, state it on every chunk."""
+    signed_time_axis: builtins.int
+    """In place of `time_axis`: -1 is the last axis."""
     @property
     def rewards(self) -> global___Tensor:
         """The reward for the action taken at each step. Required."""
 
     @property
     def values(self) -> global___Tensor:
-        """V(s_t). Required except by MonteCarlo, TotalReward, Grpo and Rloo. Results are float64 when
-        this (without it, `rewards`) is float64, and float32 otherwise.
+        """V(s_t). Required except by MonteCarlo, TotalReward and the group estimators. Results are
+        float64 when this (without it, `rewards`) is float64, and float32 otherwise.
         """
 
     @property
@@ -223,7 +340,7 @@ class Rollout(google.protobuf.message.Message):
 
     @property
     def final_values(self) -> global___Tensor:
-        """V of the true last observation, per step. Required where a truncation needs it."""
+        """V of the true last observation, per step or a scalar. Required where a truncation needs it."""
 
     @property
     def mask(self) -> global___Tensor:
@@ -237,11 +354,11 @@ class Rollout(google.protobuf.message.Message):
 
     @property
     def log_ratios(self) -> global___Tensor:
-        """log pi(a_t) - log mu(a_t), per step. Required by VTrace."""
+        """log pi(a_t) - log mu(a_t), per step. Required by VTrace and Retrace."""
 
     @property
     def groups(self) -> global___Tensor:
-        """An integer id per trajectory, [*batch]. Grpo and Rloo require this or `group_names`."""
+        """An integer id per trajectory, [*batch]. The group estimators require this or `group_names`."""
 
     @property
     def group_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -255,6 +372,18 @@ class Rollout(google.protobuf.message.Message):
     def lengths(self) -> global___Tensor:
         """Set for ragged trajectories: per-step tensors are then vectors that hold the trajectories end
         to end, and this vector gives their lengths. An error's index is [step, trajectory].
+        """
+
+    @property
+    def next_values(self) -> global___Tensor:
+        """In place of `last_values` and `final_values`: the value that each step bootstraps from, unless
+        it is terminated. It need not match `values`. Required by Retrace.
+        """
+
+    @property
+    def loss_mask(self) -> global___Tensor:
+        """0 marks a step that takes full part in the estimate but is not trained on: its outputs are 0,
+        and it is out of the result's mask, moments and normalization. Unset: all 1.
         """
 
     def __init__(
@@ -275,11 +404,148 @@ class Rollout(google.protobuf.message.Message):
         group_names: collections.abc.Iterable[builtins.str] | None = ...,
         sparse_final_values: global___Tensor | None = ...,
         lengths: global___Tensor | None = ...,
+        next_values: global___Tensor | None = ...,
+        loss_mask: global___Tensor | None = ...,
+        masked_rewards: global___MaskedRewards.ValueType = ...,
+        signed_time_axis: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["final_values", b"final_values", "groups", b"groups", "last_values", b"last_values", "lengths", b"lengths", "log_ratios", b"log_ratios", "mask", b"mask", "rewards", b"rewards", "sparse_final_values", b"sparse_final_values", "starts_with_reset", b"starts_with_reset", "terminated", b"terminated", "truncated", b"truncated", "values", b"values"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["autoreset", b"autoreset", "final_values", b"final_values", "group_names", b"group_names", "groups", b"groups", "last_values", b"last_values", "lengths", b"lengths", "log_ratios", b"log_ratios", "mask", b"mask", "rewards", b"rewards", "sparse_final_values", b"sparse_final_values", "starts_with_reset", b"starts_with_reset", "terminated", b"terminated", "time_axis", b"time_axis", "truncated", b"truncated", "values", b"values"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_signed_time_axis", b"_signed_time_axis", "final_values", b"final_values", "groups", b"groups", "last_values", b"last_values", "lengths", b"lengths", "log_ratios", b"log_ratios", "loss_mask", b"loss_mask", "mask", b"mask", "next_values", b"next_values", "rewards", b"rewards", "signed_time_axis", b"signed_time_axis", "sparse_final_values", b"sparse_final_values", "starts_with_reset", b"starts_with_reset", "terminated", b"terminated", "truncated", b"truncated", "values", b"values"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_signed_time_axis", b"_signed_time_axis", "autoreset", b"autoreset", "final_values", b"final_values", "group_names", b"group_names", "groups", b"groups", "last_values", b"last_values", "lengths", b"lengths", "log_ratios", b"log_ratios", "loss_mask", b"loss_mask", "mask", b"mask", "masked_rewards", b"masked_rewards", "next_values", b"next_values", "rewards", b"rewards", "signed_time_axis", b"signed_time_axis", "sparse_final_values", b"sparse_final_values", "starts_with_reset", b"starts_with_reset", "terminated", b"terminated", "time_axis", b"time_axis", "truncated", b"truncated", "values", b"values"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_signed_time_axis", b"_signed_time_axis"]) -> typing.Literal["signed_time_axis"] | None: ...
 
 global___Rollout = Rollout
+
+@typing.final
+class Responses(google.protobuf.message.Message):
+    """A language model's responses, one to a row, with no padding. A step is a token, a turn or a whole
+    row, whichever the estimator needs. Per-step tensors are vectors that hold the rows end to end,
+    and so do the results. For a group estimator, send one step per row: `scores`, `groups` and
+    `tokens` are enough. An error's index is [row], [row, step] or, for `scores`, [row, function].
+
+    The estimator's `_array` settings are per step, or [rows, 1].
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LENGTHS_FIELD_NUMBER: builtins.int
+    SCORES_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    SKIP_NAN_FIELD_NUMBER: builtins.int
+    TOKEN_REWARDS_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    LOG_RATIOS_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    TRAINED_TOKENS_FIELD_NUMBER: builtins.int
+    GROUPS_FIELD_NUMBER: builtins.int
+    GROUP_NAMES_FIELD_NUMBER: builtins.int
+    TRAJECTORIES_FIELD_NUMBER: builtins.int
+    TRUNCATED_FIELD_NUMBER: builtins.int
+    LAST_VALUES_FIELD_NUMBER: builtins.int
+    FLOAT32_SCORES_FIELD_NUMBER: builtins.int
+    FLOAT32_RESULTS_FIELD_NUMBER: builtins.int
+    BATCH_STD_FIELD_NUMBER: builtins.int
+    skip_nan: builtins.bool
+    """NaN in `scores` means "not scored": that function adds 0, and a trajectory with no score at all
+    is out of every statistic and of the result. Unset: NaN is refused, except on a trajectory with
+    no token. Infinity is always refused.
+    """
+    float32_scores: builtins.bool
+    """Part of the score was float32 or narrower before it was summed, so ties are judged by float32's
+    rounding. Implied by `scores` or `token_rewards` of such a dtype.
+    """
+    float32_results: builtins.bool
+    """Answer in float32, whatever the dtypes are."""
+    batch_std: builtins.float
+    """For SCALE_BATCH when a batch is spread over several requests: the std of all its scores."""
+    @property
+    def lengths(self) -> global___Tensor:
+        """The steps in each row. It needs `values` or `token_rewards`. Unset: one each."""
+
+    @property
+    def scores(self) -> global___Tensor:
+        """[rows], or [rows, functions] from several reward functions. A trajectory's score is added to
+        the reward of its last step. With a score, it counts in its group even if it has no token.
+        """
+
+    @property
+    def weights(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """The weight of each reward function in the score. Unset: all 1."""
+
+    @property
+    def token_rewards(self) -> global___Tensor:
+        """Per step: a reward beside the score, such as a KL penalty, summed over the step's tokens. This
+        or `scores` is required. Gdpo refuses it.
+        """
+
+    @property
+    def values(self) -> global___Tensor:
+        """Per step: V of the state before it. Results are float64 when this (without it,
+        `token_rewards`, and without those, `scores`) is float64, and float32 otherwise.
+        """
+
+    @property
+    def log_ratios(self) -> global___Tensor:
+        """Per step: as in Rollout."""
+
+    @property
+    def tokens(self) -> global___Tensor:
+        """Per step: how many valid tokens it stands for. Unset: one each."""
+
+    @property
+    def trained_tokens(self) -> global___Tensor:
+        """Per step: how many of those are trained on, and so count in the moments and in normalization.
+        Flags will do. A step with none has outputs of 0. Unset: all of them.
+        """
+
+    @property
+    def groups(self) -> global___Tensor:
+        """An integer id per row. The group estimators require this or `group_names`."""
+
+    @property
+    def group_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """In place of `groups`: a name per row."""
+
+    @property
+    def trajectories(self) -> global___Tensor:
+        """An integer id per row. Rows that share one are a single trajectory, in row order. Its score,
+        `truncated` and `last_values` are its last row's. Earlier rows must hold the same group, and
+        the same score, 0 or NaN. Unset: each row is a trajectory.
+        """
+
+    @property
+    def truncated(self) -> global___Tensor:
+        """Per row: the response was cut by length, and bootstraps from `last_values`. Others end for good."""
+
+    @property
+    def last_values(self) -> global___Tensor:
+        """Per row: V of the state after it. Refused without `truncated`."""
+
+    def __init__(
+        self,
+        *,
+        lengths: global___Tensor | None = ...,
+        scores: global___Tensor | None = ...,
+        weights: collections.abc.Iterable[builtins.float] | None = ...,
+        skip_nan: builtins.bool = ...,
+        token_rewards: global___Tensor | None = ...,
+        values: global___Tensor | None = ...,
+        log_ratios: global___Tensor | None = ...,
+        tokens: global___Tensor | None = ...,
+        trained_tokens: global___Tensor | None = ...,
+        groups: global___Tensor | None = ...,
+        group_names: collections.abc.Iterable[builtins.str] | None = ...,
+        trajectories: global___Tensor | None = ...,
+        truncated: global___Tensor | None = ...,
+        last_values: global___Tensor | None = ...,
+        float32_scores: builtins.bool = ...,
+        float32_results: builtins.bool = ...,
+        batch_std: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_batch_std", b"_batch_std", "batch_std", b"batch_std", "groups", b"groups", "last_values", b"last_values", "lengths", b"lengths", "log_ratios", b"log_ratios", "scores", b"scores", "token_rewards", b"token_rewards", "tokens", b"tokens", "trained_tokens", b"trained_tokens", "trajectories", b"trajectories", "truncated", b"truncated", "values", b"values"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_batch_std", b"_batch_std", "batch_std", b"batch_std", "float32_results", b"float32_results", "float32_scores", b"float32_scores", "group_names", b"group_names", "groups", b"groups", "last_values", b"last_values", "lengths", b"lengths", "log_ratios", b"log_ratios", "scores", b"scores", "skip_nan", b"skip_nan", "token_rewards", b"token_rewards", "tokens", b"tokens", "trained_tokens", b"trained_tokens", "trajectories", b"trajectories", "truncated", b"truncated", "values", b"values", "weights", b"weights"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_batch_std", b"_batch_std"]) -> typing.Literal["batch_std"] | None: ...
+
+global___Responses = Responses
 
 @typing.final
 class Estimator(google.protobuf.message.Message):
@@ -300,6 +566,9 @@ class Estimator(google.protobuf.message.Message):
     V_TRACE_FIELD_NUMBER: builtins.int
     GRPO_FIELD_NUMBER: builtins.int
     RLOO_FIELD_NUMBER: builtins.int
+    RETRACE_FIELD_NUMBER: builtins.int
+    UPGO_FIELD_NUMBER: builtins.int
+    GDPO_FIELD_NUMBER: builtins.int
     @property
     def gae(self) -> global___Gae:
         """Generalized advantage estimation."""
@@ -332,6 +601,18 @@ class Estimator(google.protobuf.message.Message):
     def rloo(self) -> global___Rloo:
         """The trajectory's score less the mean of the others in its group."""
 
+    @property
+    def retrace(self) -> global___Retrace:
+        """Off-policy returns for action values."""
+
+    @property
+    def upgo(self) -> global___Upgo:
+        """Returns that are cut before a step that did worse than expected."""
+
+    @property
+    def gdpo(self) -> global___Gdpo:
+        """Each reward function's score standardized within its group, and then summed."""
+
     def __init__(
         self,
         *,
@@ -343,10 +624,13 @@ class Estimator(google.protobuf.message.Message):
         v_trace: global___VTrace | None = ...,
         grpo: global___Grpo | None = ...,
         rloo: global___Rloo | None = ...,
+        retrace: global___Retrace | None = ...,
+        upgo: global___Upgo | None = ...,
+        gdpo: global___Gdpo | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["gae", b"gae", "grpo", b"grpo", "kind", b"kind", "monte_carlo", b"monte_carlo", "n_step", b"n_step", "rloo", b"rloo", "td", b"td", "total_reward", b"total_reward", "v_trace", b"v_trace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["gae", b"gae", "grpo", b"grpo", "kind", b"kind", "monte_carlo", b"monte_carlo", "n_step", b"n_step", "rloo", b"rloo", "td", b"td", "total_reward", b"total_reward", "v_trace", b"v_trace"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["gae", "td", "n_step", "monte_carlo", "total_reward", "v_trace", "grpo", "rloo"] | None: ...
+    def HasField(self, field_name: typing.Literal["gae", b"gae", "gdpo", b"gdpo", "grpo", b"grpo", "kind", b"kind", "monte_carlo", b"monte_carlo", "n_step", b"n_step", "retrace", b"retrace", "rloo", b"rloo", "td", b"td", "total_reward", b"total_reward", "upgo", b"upgo", "v_trace", b"v_trace"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["gae", b"gae", "gdpo", b"gdpo", "grpo", b"grpo", "kind", b"kind", "monte_carlo", b"monte_carlo", "n_step", b"n_step", "retrace", b"retrace", "rloo", b"rloo", "td", b"td", "total_reward", b"total_reward", "upgo", b"upgo", "v_trace", b"v_trace"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["gae", "td", "n_step", "monte_carlo", "total_reward", "v_trace", "grpo", "rloo", "retrace", "upgo", "gdpo"] | None: ...
 
 global___Estimator = Estimator
 
@@ -429,7 +713,9 @@ global___Td = Td
 
 @typing.final
 class NStep(google.protobuf.message.Message):
-    """A_t is the discounted sum of the next n residuals. Returns are the n-step return."""
+    """Returns are the discounted sum of the next n rewards, bootstrapped once from the last step's W.
+    A is that less V.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -560,25 +846,119 @@ class VTrace(google.protobuf.message.Message):
 global___VTrace = VTrace
 
 @typing.final
+class Retrace(google.protobuf.message.Message):
+    """A_t = delta_t + gamma lam min(1, rho_{t+1}) A_{t+1}, where `values` is Q(s_t, a_t), `next_values`
+    is the mean of Q(s_{t+1}, .) under pi, and rho is exp(`log_ratios`). Returns are A + Q.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GAMMA_FIELD_NUMBER: builtins.int
+    LAM_FIELD_NUMBER: builtins.int
+    GAMMA_ARRAY_FIELD_NUMBER: builtins.int
+    LAM_ARRAY_FIELD_NUMBER: builtins.int
+    gamma: builtins.float
+    """The discount. Unset: 0.99."""
+    lam: builtins.float
+    """The trace decay. Unset: 1."""
+    @property
+    def gamma_array(self) -> global___Tensor:
+        """In place of `gamma`."""
+
+    @property
+    def lam_array(self) -> global___Tensor:
+        """In place of `lam`."""
+
+    def __init__(
+        self,
+        *,
+        gamma: builtins.float | None = ...,
+        lam: builtins.float | None = ...,
+        gamma_array: global___Tensor | None = ...,
+        lam_array: global___Tensor | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_gamma", b"_gamma", "_lam", b"_lam", "gamma", b"gamma", "gamma_array", b"gamma_array", "lam", b"lam", "lam_array", b"lam_array"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_gamma", b"_gamma", "_lam", b"_lam", "gamma", b"gamma", "gamma_array", b"gamma_array", "lam", b"lam", "lam_array", b"lam_array"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_gamma", b"_gamma"]) -> typing.Literal["gamma"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_lam", b"_lam"]) -> typing.Literal["lam"] | None: ...
+
+global___Retrace = Retrace
+
+@typing.final
+class Upgo(google.protobuf.message.Message):
+    """A_t = delta_t + gamma A_{t+1} if delta_{t+1} >= 0, and otherwise delta_t. Returns are A + V."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GAMMA_FIELD_NUMBER: builtins.int
+    GAMMA_ARRAY_FIELD_NUMBER: builtins.int
+    gamma: builtins.float
+    """The discount. Unset: 0.99."""
+    @property
+    def gamma_array(self) -> global___Tensor:
+        """In place of `gamma`."""
+
+    def __init__(
+        self,
+        *,
+        gamma: builtins.float | None = ...,
+        gamma_array: global___Tensor | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_gamma", b"_gamma", "gamma", b"gamma", "gamma_array", b"gamma_array"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_gamma", b"_gamma", "gamma", b"gamma", "gamma_array", b"gamma_array"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_gamma", b"_gamma"]) -> typing.Literal["gamma"] | None: ...
+
+global___Upgo = Upgo
+
+@typing.final
 class Grpo(google.protobuf.message.Message):
-    """A = (S - group mean) / (group std + 1e-6), with S the trajectory's reward sum. Returns are S."""
+    """A = (S - baseline) / scale, over the group's trajectories that have a score S. In a Rollout, S is
+    the sum of a trajectory's valid rewards. Returns are S. Each std has ddof 1.
+
+    Rounding is 4 machine epsilons times the group's largest magnitude. Scores are tied if there are
+    fewer than two, or if they lie within rounding of each other. Tied scores give exact zeros.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SCALE_FIELD_NUMBER: builtins.int
     GROUP_SIZE_FIELD_NUMBER: builtins.int
+    GROUP_SIZE_OPTION_FIELD_NUMBER: builtins.int
+    DROP_TIES_FIELD_NUMBER: builtins.int
+    EPS_FIELD_NUMBER: builtins.int
+    BASELINE_FIELD_NUMBER: builtins.int
+    SCALE_OPTION_FIELD_NUMBER: builtins.int
     scale: builtins.bool
-    """False leaves out the division (Dr. GRPO). Unset: true."""
+    """True divides by the group's std plus eps, and false by 1 (Dr. GRPO). Unset: true."""
     group_size: builtins.int
-    """Refuse a group of any other size. Unset: any size."""
+    """Refuse a group with any other number of trajectories, scored or not, empty or not."""
+    group_size_option: global___GroupSize.ValueType
+    """In place of `group_size`."""
+    drop_ties: builtins.bool
+    """Take tied groups out of the result, as `loss_mask` would."""
+    eps: builtins.float
+    """Unset: 1e-6."""
+    baseline: global___Baseline.ValueType
+    """Unset: the group's mean."""
+    scale_option: global___Scale.ValueType
+    """In place of `scale`."""
     def __init__(
         self,
         *,
         scale: builtins.bool | None = ...,
         group_size: builtins.int | None = ...,
+        group_size_option: global___GroupSize.ValueType = ...,
+        drop_ties: builtins.bool = ...,
+        eps: builtins.float | None = ...,
+        baseline: global___Baseline.ValueType = ...,
+        scale_option: global___Scale.ValueType = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_group_size", b"_group_size", "_scale", b"_scale", "group_size", b"group_size", "scale", b"scale"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_group_size", b"_group_size", "_scale", b"_scale", "group_size", b"group_size", "scale", b"scale"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_eps", b"_eps", "_group_size", b"_group_size", "_scale", b"_scale", "eps", b"eps", "group_size", b"group_size", "scale", b"scale"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_eps", b"_eps", "_group_size", b"_group_size", "_scale", b"_scale", "baseline", b"baseline", "drop_ties", b"drop_ties", "eps", b"eps", "group_size", b"group_size", "group_size_option", b"group_size_option", "scale", b"scale", "scale_option", b"scale_option"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_eps", b"_eps"]) -> typing.Literal["eps"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_group_size", b"_group_size"]) -> typing.Literal["group_size"] | None: ...
     @typing.overload
@@ -588,23 +968,107 @@ global___Grpo = Grpo
 
 @typing.final
 class Rloo(google.protobuf.message.Message):
-    """A = S - the mean of the group's other scores. Returns are S."""
+    """Grpo with BASELINE_OTHERS and no scale."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     GROUP_SIZE_FIELD_NUMBER: builtins.int
+    GROUP_SIZE_OPTION_FIELD_NUMBER: builtins.int
+    DROP_TIES_FIELD_NUMBER: builtins.int
     group_size: builtins.int
-    """Refuse a group of any other size. Unset: any size."""
+    """As in Grpo."""
+    group_size_option: global___GroupSize.ValueType
+    """As in Grpo."""
+    drop_ties: builtins.bool
+    """As in Grpo."""
     def __init__(
         self,
         *,
         group_size: builtins.int | None = ...,
+        group_size_option: global___GroupSize.ValueType = ...,
+        drop_ties: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_group_size", b"_group_size", "group_size", b"group_size"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_group_size", b"_group_size", "group_size", b"group_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_group_size", b"_group_size", "drop_ties", b"drop_ties", "group_size", b"group_size", "group_size_option", b"group_size_option"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_group_size", b"_group_size"]) -> typing.Literal["group_size"] | None: ...
 
 global___Rloo = Rloo
+
+@typing.final
+class Gdpo(google.protobuf.message.Message):
+    """The weighted sum of what Grpo gives for each reward function alone. Returns are the weighted
+    score. A group is tied when every function's scores are. A Rollout counts as one function.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUP_SIZE_FIELD_NUMBER: builtins.int
+    GROUP_SIZE_OPTION_FIELD_NUMBER: builtins.int
+    DROP_TIES_FIELD_NUMBER: builtins.int
+    EPS_FIELD_NUMBER: builtins.int
+    group_size: builtins.int
+    """As in Grpo."""
+    group_size_option: global___GroupSize.ValueType
+    """As in Grpo."""
+    drop_ties: builtins.bool
+    """As in Grpo."""
+    eps: builtins.float
+    """As in Grpo."""
+    def __init__(
+        self,
+        *,
+        group_size: builtins.int | None = ...,
+        group_size_option: global___GroupSize.ValueType = ...,
+        drop_ties: builtins.bool = ...,
+        eps: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_eps", b"_eps", "_group_size", b"_group_size", "eps", b"eps", "group_size", b"group_size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_eps", b"_eps", "_group_size", b"_group_size", "drop_ties", b"drop_ties", "eps", b"eps", "group_size", b"group_size", "group_size_option", b"group_size_option"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_eps", b"_eps"]) -> typing.Literal["eps"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_group_size", b"_group_size"]) -> typing.Literal["group_size"] | None: ...
+
+global___Gdpo = Gdpo
+
+@typing.final
+class GroupStats(google.protobuf.message.Message):
+    """For each trajectory or row, the statistics of its group. Each has the shape of `groups`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MEAN_FIELD_NUMBER: builtins.int
+    STD_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    TIED_FIELD_NUMBER: builtins.int
+    @property
+    def mean(self) -> global___Tensor:
+        """The mean of the weighted scores; NaN if there are none."""
+
+    @property
+    def std(self) -> global___Tensor:
+        """Their std; NaN if there are fewer than two."""
+
+    @property
+    def size(self) -> global___Tensor:
+        """The number of trajectories, counted as `group_size` does."""
+
+    @property
+    def tied(self) -> global___Tensor:
+        """Flags: the scores are tied."""
+
+    def __init__(
+        self,
+        *,
+        mean: global___Tensor | None = ...,
+        std: global___Tensor | None = ...,
+        size: global___Tensor | None = ...,
+        tied: global___Tensor | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["mean", b"mean", "size", b"size", "std", b"std", "tied", b"tied"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["mean", b"mean", "size", b"size", "std", b"std", "tied", b"tied"]) -> None: ...
+
+global___GroupStats = GroupStats
 
 @typing.final
 class Moments(google.protobuf.message.Message):
@@ -644,7 +1108,7 @@ global___Moments = Moments
 
 @typing.final
 class Result(google.protobuf.message.Message):
-    """The answer to one rollout or chunk. Tensors have the shape of `rewards`."""
+    """The answer to one rollout or chunk. Tensors have an entry for each step."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -653,6 +1117,7 @@ class Result(google.protobuf.message.Message):
     MASK_FIELD_NUMBER: builtins.int
     MOMENTS_FIELD_NUMBER: builtins.int
     PACKED_MOMENTS_FIELD_NUMBER: builtins.int
+    GROUPS_FIELD_NUMBER: builtins.int
     @property
     def advantages(self) -> global___Tensor:
         """The weight of each step in the policy gradient; 0 on steps that are not valid."""
@@ -675,6 +1140,10 @@ class Result(google.protobuf.message.Message):
     def packed_moments(self) -> global___Tensor:
         """Set with `compact`: the five fields of Moments, in order, as DTYPE_FLOAT64."""
 
+    @property
+    def groups(self) -> global___GroupStats:
+        """Set by the group estimators."""
+
     def __init__(
         self,
         *,
@@ -683,9 +1152,10 @@ class Result(google.protobuf.message.Message):
         mask: global___Tensor | None = ...,
         moments: global___Moments | None = ...,
         packed_moments: global___Tensor | None = ...,
+        groups: global___GroupStats | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["advantages", b"advantages", "mask", b"mask", "moments", b"moments", "packed_moments", b"packed_moments", "returns", b"returns"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["advantages", b"advantages", "mask", b"mask", "moments", b"moments", "packed_moments", b"packed_moments", "returns", b"returns"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["advantages", b"advantages", "groups", b"groups", "mask", b"mask", "moments", b"moments", "packed_moments", b"packed_moments", "returns", b"returns"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["advantages", b"advantages", "groups", b"groups", "mask", b"mask", "moments", b"moments", "packed_moments", b"packed_moments", "returns", b"returns"]) -> None: ...
 
 global___Result = Result
 
@@ -738,6 +1208,8 @@ class ComputeRequest(google.protobuf.message.Message):
     ESTIMATOR_FIELD_NUMBER: builtins.int
     NORMALIZE_FIELD_NUMBER: builtins.int
     COMPACT_FIELD_NUMBER: builtins.int
+    STRICT_ROLLOUT_FIELD_NUMBER: builtins.int
+    RESPONSES_FIELD_NUMBER: builtins.int
     payload: builtins.bytes
     """Bytes that tensors point into with `payload_offset`. Optional: it saves copies."""
     normalize: builtins.bool
@@ -746,11 +1218,19 @@ class ComputeRequest(google.protobuf.message.Message):
     """Answer in `payload`, and leave out what the caller can derive (see Result)."""
     @property
     def rollout(self) -> global___Rollout:
-        """Required."""
+        """This, `strict_rollout` or `responses` is required."""
 
     @property
     def estimator(self) -> global___Estimator:
         """Required."""
+
+    @property
+    def strict_rollout(self) -> global___Rollout:
+        """In place of `rollout`, and required if any field numbered 16 or more is set."""
+
+    @property
+    def responses(self) -> global___Responses:
+        """In place of `rollout`."""
 
     def __init__(
         self,
@@ -760,9 +1240,11 @@ class ComputeRequest(google.protobuf.message.Message):
         estimator: global___Estimator | None = ...,
         normalize: builtins.bool = ...,
         compact: builtins.bool = ...,
+        strict_rollout: global___Rollout | None = ...,
+        responses: global___Responses | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["estimator", b"estimator", "rollout", b"rollout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["compact", b"compact", "estimator", b"estimator", "normalize", b"normalize", "payload", b"payload", "rollout", b"rollout"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["estimator", b"estimator", "responses", b"responses", "rollout", b"rollout", "strict_rollout", b"strict_rollout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["compact", b"compact", "estimator", b"estimator", "normalize", b"normalize", "payload", b"payload", "responses", b"responses", "rollout", b"rollout", "strict_rollout", b"strict_rollout"]) -> None: ...
 
 global___ComputeRequest = ComputeRequest
 
@@ -826,6 +1308,8 @@ class ComputeStreamRequest(google.protobuf.message.Message):
     ESTIMATOR_FIELD_NUMBER: builtins.int
     NORMALIZE_FIELD_NUMBER: builtins.int
     COMPACT_FIELD_NUMBER: builtins.int
+    STRICT_ROLLOUT_FIELD_NUMBER: builtins.int
+    RESPONSES_FIELD_NUMBER: builtins.int
     REQUESTS_FIELD_NUMBER: builtins.int
     PART_FIELD_NUMBER: builtins.int
     payload: builtins.bytes
@@ -836,16 +1320,25 @@ class ComputeStreamRequest(google.protobuf.message.Message):
     """Answer in `payload`, and leave out what the caller can derive (see Result)."""
     @property
     def rollout(self) -> global___Rollout:
-        """Required."""
+        """This, `strict_rollout` or `responses` is required."""
 
     @property
     def estimator(self) -> global___Estimator:
         """Required."""
 
     @property
+    def strict_rollout(self) -> global___Rollout:
+        """In place of `rollout`, and required if any field numbered 16 or more is set."""
+
+    @property
+    def responses(self) -> global___Responses:
+        """In place of `rollout`."""
+
+    @property
     def requests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """In place of all other fields: up to 1024 serialized ComputeStreamRequests that were waiting to
-        be sent, none of which has this field or `part`. Each is answered as if it had come alone.
+        be sent, none of which has this field or `part`. Each is answered as if it had come alone, but
+        together they may have at most `max_request_steps` steps.
         """
 
     @property
@@ -860,11 +1353,13 @@ class ComputeStreamRequest(google.protobuf.message.Message):
         estimator: global___Estimator | None = ...,
         normalize: builtins.bool = ...,
         compact: builtins.bool = ...,
+        strict_rollout: global___Rollout | None = ...,
+        responses: global___Responses | None = ...,
         requests: collections.abc.Iterable[builtins.bytes] | None = ...,
         part: global___Part | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["estimator", b"estimator", "part", b"part", "rollout", b"rollout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["compact", b"compact", "estimator", b"estimator", "normalize", b"normalize", "part", b"part", "payload", b"payload", "requests", b"requests", "rollout", b"rollout"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["estimator", b"estimator", "part", b"part", "responses", b"responses", "rollout", b"rollout", "strict_rollout", b"strict_rollout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["compact", b"compact", "estimator", b"estimator", "normalize", b"normalize", "part", b"part", "payload", b"payload", "requests", b"requests", "responses", b"responses", "rollout", b"rollout", "strict_rollout", b"strict_rollout"]) -> None: ...
 
 global___ComputeStreamRequest = ComputeStreamRequest
 
@@ -917,6 +1412,7 @@ class Start(google.protobuf.message.Message):
     LOOKAHEAD_FIELD_NUMBER: builtins.int
     COMPACT_FIELD_NUMBER: builtins.int
     RESUME_STATE_FIELD_NUMBER: builtins.int
+    RESUME_SCHEDULE_FIELD_NUMBER: builtins.int
     lookahead: builtins.int
     """How many valid steps must follow a chunk before it is answered, at least 1. Unset: enough that
     what lies beyond weighs less than the dtype can resolve.
@@ -927,9 +1423,13 @@ class Start(google.protobuf.message.Message):
     """To resume: `resume_state` of the last response that had results. Then send again every chunk
     that has no result.
     """
+    resume_schedule: builtins.int
+    """To resume with the same bits as an unbroken call: `resume_schedule` of that response. Take both
+    only from a response that has `acknowledged`, and count later results as not received.
+    """
     @property
     def estimator(self) -> global___Estimator:
-        """Required. Not TotalReward, Grpo or Rloo. Arrays have a time axis of length 1."""
+        """Required. Not TotalReward or a group estimator. Arrays have a time axis of length 1."""
 
     @property
     def batch_shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -943,9 +1443,10 @@ class Start(google.protobuf.message.Message):
         lookahead: builtins.int | None = ...,
         compact: builtins.bool = ...,
         resume_state: builtins.bytes = ...,
+        resume_schedule: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_lookahead", b"_lookahead", "estimator", b"estimator", "lookahead", b"lookahead"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lookahead", b"_lookahead", "batch_shape", b"batch_shape", "compact", b"compact", "estimator", b"estimator", "lookahead", b"lookahead", "resume_state", b"resume_state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_lookahead", b"_lookahead", "batch_shape", b"batch_shape", "compact", b"compact", "estimator", b"estimator", "lookahead", b"lookahead", "resume_schedule", b"resume_schedule", "resume_state", b"resume_state"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_lookahead", b"_lookahead"]) -> typing.Literal["lookahead"] | None: ...
 
 global___Start = Start
@@ -1004,6 +1505,7 @@ class ContinueRolloutRequest(google.protobuf.message.Message):
     CHUNK_FIELD_NUMBER: builtins.int
     FLUSH_FIELD_NUMBER: builtins.int
     SEQUENCE_FIELD_NUMBER: builtins.int
+    STRICT_CHUNK_FIELD_NUMBER: builtins.int
     PART_FIELD_NUMBER: builtins.int
     payload: builtins.bytes
     """Bytes that tensors point into with `payload_offset`. Optional: it saves copies."""
@@ -1026,6 +1528,10 @@ class ContinueRolloutRequest(google.protobuf.message.Message):
         """Several requests at once. Optional: it saves messages when chunks are small."""
 
     @property
+    def strict_chunk(self) -> global___Rollout:
+        """In place of `chunk`, and required if any field numbered 16 or more is set."""
+
+    @property
     def part(self) -> global___Part:
         """A slice of a large request."""
 
@@ -1037,11 +1543,12 @@ class ContinueRolloutRequest(google.protobuf.message.Message):
         chunk: global___Rollout | None = ...,
         flush: global___Flush | None = ...,
         sequence: global___Sequence | None = ...,
+        strict_chunk: global___Rollout | None = ...,
         part: global___Part | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "flush", b"flush", "kind", b"kind", "part", b"part", "sequence", b"sequence", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "flush", b"flush", "kind", b"kind", "part", b"part", "payload", b"payload", "sequence", b"sequence", "start", b"start"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["start", "chunk", "flush", "sequence", "part"] | None: ...
+    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "flush", b"flush", "kind", b"kind", "part", b"part", "sequence", b"sequence", "start", b"start", "strict_chunk", b"strict_chunk"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "flush", b"flush", "kind", b"kind", "part", b"part", "payload", b"payload", "sequence", b"sequence", "start", b"start", "strict_chunk", b"strict_chunk"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["start", "chunk", "flush", "sequence", "strict_chunk", "part"] | None: ...
 
 global___ContinueRolloutRequest = ContinueRolloutRequest
 
@@ -1056,19 +1563,24 @@ class ContinueRolloutResponse(google.protobuf.message.Message):
     ACKNOWLEDGED_FIELD_NUMBER: builtins.int
     RESUME_STATE_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
+    RESUME_SCHEDULE_FIELD_NUMBER: builtins.int
     payload: builtins.bytes
     """With `compact`, the bytes that tensors point into."""
     acknowledged: builtins.int
     """On the last response to each message, the number of requests in it: 1, unless a sequence."""
     resume_state: builtins.bytes
     """Set with `results`: what Start needs to go on after them. Opaque."""
+    resume_schedule: builtins.int
+    """Set with `resume_state`. Opaque."""
     @property
     def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Result]:
         """The results of the oldest unanswered chunks, in order. Often empty."""
 
     @property
     def error(self) -> global___Error:
-        """The request was refused, and the call ends."""
+        """The request was refused, and the call ends. The chunks before it that were ready have had
+        their results.
+        """
 
     def __init__(
         self,
@@ -1078,9 +1590,10 @@ class ContinueRolloutResponse(google.protobuf.message.Message):
         acknowledged: builtins.int = ...,
         resume_state: builtins.bytes = ...,
         error: global___Error | None = ...,
+        resume_schedule: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["acknowledged", b"acknowledged", "error", b"error", "payload", b"payload", "results", b"results", "resume_state", b"resume_state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["acknowledged", b"acknowledged", "error", b"error", "payload", b"payload", "results", b"results", "resume_schedule", b"resume_schedule", "resume_state", b"resume_state"]) -> None: ...
 
 global___ContinueRolloutResponse = ContinueRolloutResponse
 

@@ -30,7 +30,13 @@ class AdvantageServiceStub(object):
 
     The server keeps nothing beyond the life of a call, so any replica can serve any call. On
     UNAVAILABLE (busy, shutting down, connection lost), wait a little and send again whatever is
-    unanswered. Every other status is final. RESOURCE_EXHAUSTED always means "too large".
+    unanswered. Do the same on UNKNOWN, on a CANCELLED that you did not cause, and on INTERNAL with no
+    `advantaged-reason` trailer, which is how gRPC reports some broken connections. Every other
+    status is final. RESOURCE_EXHAUSTED means "too large", never "busy".
+
+    The server refuses a request with a field that it does not know. Release 0.1.0 ignored such
+    fields, and knows none that is numbered 16 or more. So a request that sets one must carry its
+    rollout where 0.1.0 finds none: in `strict_rollout`, `strict_chunk` or `responses`.
     """
 
     def __init__(self, channel):
@@ -66,7 +72,13 @@ class AdvantageServiceServicer(object):
 
     The server keeps nothing beyond the life of a call, so any replica can serve any call. On
     UNAVAILABLE (busy, shutting down, connection lost), wait a little and send again whatever is
-    unanswered. Every other status is final. RESOURCE_EXHAUSTED always means "too large".
+    unanswered. Do the same on UNKNOWN, on a CANCELLED that you did not cause, and on INTERNAL with no
+    `advantaged-reason` trailer, which is how gRPC reports some broken connections. Every other
+    status is final. RESOURCE_EXHAUSTED means "too large", never "busy".
+
+    The server refuses a request with a field that it does not know. Release 0.1.0 ignored such
+    fields, and knows none that is numbered 16 or more. So a request that sets one must carry its
+    rollout where 0.1.0 finds none: in `strict_rollout`, `strict_chunk` or `responses`.
     """
 
     def Compute(self, request, context):
@@ -137,7 +149,13 @@ class AdvantageService(object):
 
     The server keeps nothing beyond the life of a call, so any replica can serve any call. On
     UNAVAILABLE (busy, shutting down, connection lost), wait a little and send again whatever is
-    unanswered. Every other status is final. RESOURCE_EXHAUSTED always means "too large".
+    unanswered. Do the same on UNKNOWN, on a CANCELLED that you did not cause, and on INTERNAL with no
+    `advantaged-reason` trailer, which is how gRPC reports some broken connections. Every other
+    status is final. RESOURCE_EXHAUSTED means "too large", never "busy".
+
+    The server refuses a request with a field that it does not know. Release 0.1.0 ignored such
+    fields, and knows none that is numbered 16 or more. So a request that sets one must carry its
+    rollout where 0.1.0 finds none: in `strict_rollout`, `strict_chunk` or `responses`.
     """
 
     @staticmethod
