@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from advantaged.engine import compute
-from advantaged.model import GAE, GRPO, InvalidRolloutError, MonteCarlo, Rollout
+from advantaged.model import GAE, Rollout
 from tests.support.problems import plain_rollout
 from tests.support.reference import assert_same, reference
 
@@ -41,33 +41,3 @@ def test_next_values_supply_both_bootstraps_despite_padding(time_axis):
     fields = {name: orient(value) for name, value in fields.items()}
     rollout = Rollout.from_next_values(**fields, time_axis=time_axis, autoreset="same_step")
     assert orient(compute(rollout, GAE(1, 1)).returns).tolist() == [[11, 22, 21, 0], [32, 31, 0, 0]]
-
-
-MASK = [[0, 1, 0, 1, 0], [0, 0, 0, 0, 0], [1, 1, 1, 1, 1]]
-
-
-def test_a_score_lands_on_the_last_valid_token():
-    penalties = np.where(MASK, -1.0, np.nan)
-    rollout = Rollout.from_responses(mask=MASK, scores=[9, np.nan, 1], token_rewards=penalties)
-    returns = compute(rollout, MonteCarlo(0.5)).returns
-    assert returns.tolist() == [[0, 3, 0, 8, 0], [0] * 5, [-1.875, -1.75, -1.5, -1, 0]]
-
-
-def test_an_empty_response_leaves_its_group():
-    rollout = Rollout.from_responses(mask=MASK, scores=[1, 100, 3], groups=["p"] * 3)
-    assert compute(rollout, GRPO(scale=False)).advantages[:, 1].tolist() == [-1, 0, 1]
-
-
-@pytest.mark.parametrize(
-    ("fields", "message"),
-    [
-        ({}, "scores is missing"),
-        ({"scores": [1, 2]}, r"scores has shape \[2\]"),
-        ({"scores": [1, 2, np.inf]}, r"scores\[2\] is inf"),
-        ({"token_rewards": np.ones((3, 5))}, r"token_rewards\[0, 0\] is 1.0 on a masked token"),
-        ({"token_rewards": np.full((3, 5), np.nan)}, r"token_rewards\[0, 1\] is nan"),
-    ],
-)
-def test_responses_that_would_lose_a_reward_are_refused(fields, message):
-    with pytest.raises(InvalidRolloutError, match=message):
-        Rollout.from_responses(mask=MASK, **fields)

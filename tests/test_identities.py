@@ -8,11 +8,13 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from advantaged.engine import compute
-from advantaged.model import GAE, TD, MonteCarlo, NStep, Rollout, VTrace
+from advantaged.model import GAE, TD, MonteCarlo, NStep, Retrace, Rollout, VTrace
 from tests.support.problems import STREAMING, problems
 from tests.support.reference import assert_same, columns, episodes
 
 rollouts = problems([GAE], max_length=12).map(lambda problem: problem[0])
+# The sums of residuals telescope only if each W is the next step's value.
+telescoping = rollouts.filter(lambda rollout: rollout.next_values is None)
 fractions = st.sampled_from([0.0, 0.3, 0.9, 0.99, 1.0])
 
 
@@ -21,12 +23,12 @@ def test_lambda_0_is_the_td_residual(rollout, gamma):
     assert_same(compute(rollout, GAE(gamma, 0)), compute(rollout, TD(gamma)))
 
 
-@given(rollouts, fractions)
+@given(telescoping, fractions)
 def test_lambda_1_is_return_minus_baseline(rollout, gamma):
     assert_same(compute(rollout, GAE(gamma, 1)), compute(rollout, MonteCarlo(gamma)))
 
 
-@given(rollouts, fractions, fractions)
+@given(telescoping, fractions, fractions)
 def test_gae_and_its_returns_are_the_weighted_mean_of_the_k_step_ones(rollout, gamma, lam):
     longest = 12  # From here on all k-step estimates are equal, so it takes the remaining weight.
     weights = [(1 - lam) * lam ** (k - 1) for k in range(1, longest)] + [lam ** (longest - 1)]
@@ -45,9 +47,15 @@ def test_on_policy_v_trace_is_gae(rollout, gamma, lam):
     assert_same(compute(rollout, VTrace(gamma, lam)), compute(rollout, GAE(gamma, lam)))
 
 
+@given(problems([Retrace]), fractions, fractions)
+def test_on_policy_retrace_is_gae(problem, gamma, lam):
+    rollout = replace(problem[0], log_ratios=np.zeros_like(problem[0].rewards))
+    assert_same(compute(rollout, Retrace(gamma, lam)), compute(rollout, GAE(gamma, lam)))
+
+
 @given(problems(STREAMING), st.data())
 def test_no_episode_moves_when_another_changes(problem, data):
-    rollout, estimator = problem
+    rollout, estimator = replace(problem[0], loss_mask=None), problem[1]
     found = [(c, e) for i, c in columns(rollout) for e in episodes(rollout, i, c)]
     assume(len(found) > 1)
     column, episode = data.draw(st.sampled_from(found))

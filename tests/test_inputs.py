@@ -1,7 +1,7 @@
 """Arrays as users hold them, and the messages for those that are ambiguous."""
 
 import pickle
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -9,13 +9,16 @@ import pytest
 from advantaged.engine import compute
 from advantaged.model import (
     GAE,
+    GDPO,
     GRPO,
     RLOO,
     TD,
+    UPGO,
     InvalidRolloutError,
     MonteCarlo,
     NonFiniteError,
     NStep,
+    Retrace,
     Rollout,
     VTrace,
 )
@@ -112,6 +115,18 @@ def flag_of(value):
         ({"autoreset": "next_step"}, "starts_with_reset is required"),
         ({"starts_with_reset": True}, "starts_with_reset is set, but only"),
         ({"time_axis": 2}, "time_axis is 2"),
+        ({"time_axis": -3}, "time_axis is -3"),
+        ({"time_axis": 0.5}, "time_axis is 0.5"),
+        ({"masked_rewards": "keep"}, "masked_rewards is 'keep'.*carry"),
+        ({"loss_mask": flag_of(2)}, r"loss_mask\[3, 1\] is 2"),
+        ({"loss_mask": np.ones(4)}, r"loss_mask has shape \[4\]"),
+        ({"final_values": np.ones(4)}, r"final_values has shape \[4\]"),
+        ({"next_values": ROLLOUT.values}, "(?=.*next_values).*last_values"),
+        (
+            {"next_values": ROLLOUT.values, "last_values": None, "final_values": 0},
+            "(?=.*next_values).*final_values",
+        ),
+        ({"next_values": np.ones(4), "last_values": None}, r"next_values has shape \[4\]"),
         ({"rewards": np.full((6, 4), 3e38, "f4")}, "rewards.* overflows float32"),
     ],
 )
@@ -138,7 +153,15 @@ def test_returns_that_overflow_alone_are_refused(api):
         (lambda: NStep(n=2.5), "n must be a whole number"),
         (lambda: VTrace(c_clip=-1), "c_clip must be"),
         (lambda: VTrace(), "log_ratios is missing"),
-        (lambda: GRPO(scale="no"), "scale must be True or False"),
+        (lambda: Retrace(), "(next_values|log_ratios) is missing"),
+        (lambda: UPGO(gamma=2), "gamma is 2"),
+        (lambda: GRPO(scale="no"), "scale .*batch"),
+        (lambda: GRPO(baseline="median"), "baseline .*length"),
+        (lambda: GRPO(eps=-1), "eps "),
+        (lambda: GDPO(eps=np.nan), "eps "),
+        (lambda: RLOO(group_size="all"), "group_size .*any"),
+        (lambda: RLOO(group_size=0), "group_size "),
+        (lambda: RLOO(drop_ties="yes"), "drop_ties "),
         (lambda: RLOO(), "groups is missing"),
         (lambda: GAE, "estimator is <class"),
     ],
@@ -148,30 +171,49 @@ def test_bad_settings_are_named(make, message):
         compute(ROLLOUT, make())
 
 
-@pytest.mark.parametrize(
-    "groups",
-    [
-        [1, "1", 1, "1"],
-        np.array(["b", "a", "b", "a"], object),
-        np.array([b"x", b"y", b"x", b"y"]),
-        np.array([2.0, 5.0, 2.0, 5.0]),
-        np.array([2**64 - 1, 2**64 - 2] * 2, np.uint64),
-        np.ma.array([2**24, 2**24 + 1] * 2),
-        [10**30, 10**30 + 1] * 2,
-    ],
-)
-def test_group_ids_of_any_kind(api, groups):
-    result = api.compute(Rollout(rewards=[[1.0, 10, 3, 30]], groups=groups), RLOO())
-    assert result.advantages.tolist() == [[-2, -20, 2, 20]]
+@pytest.mark.parametrize("base", [GAE, GRPO])
+def test_a_subclass_of_an_estimator_is_refused(api, base):
+    @dataclass(frozen=True, eq=False)
+    class Clipped(base):
+        limit: float = 1.0
+
+    with pytest.raises(InvalidRolloutError, match=r"^estimator .*Clipped.*subclass"):
+        api.compute(replace(ROLLOUT, groups=[0, 0, 1, 1]), Clipped())
 
 
-def test_groups_that_are_not_ids_or_not_whole_are_refused(api):
-    with pytest.raises(InvalidRolloutError, match=r"groups\[1\] is nan"):
-        api.compute(Rollout(rewards=[[1, 2]], groups=[1, np.nan]), GRPO())
-    with pytest.raises(
-        InvalidRolloutError, match=r"groups\[1\] is a group of 1 .* group_size is 2"
-    ):
-        api.compute(Rollout(rewards=[[1, 2, 3]], groups=[4, 9, 4]), GRPO(group_size=2))
+@pytest.mark.parametrize("name", ["rewards", "values", "last_values", "terminated", "mask"])
+def test_a_source_of_episodes_may_reuse_its_arrays(api, name):
+    episodes = [plain_rollout(6, 4, seed, ends=0.3) for seed in range(3)]
+    for episode in episodes:
+        episode.mask, episode.masked_rewards = episode.values > -1, "drop"
+    buffer = np.empty_like(getattr(episodes[0], name))
+
+    def reusing():
+        for episode in episodes:
+            buffer[...] = getattr(episode, name)
+            yield replace(episode, **{name: buffer})
+
+    for result, episode in zip(api.compute_episodes(reusing(), GAE()), episodes, strict=True):
+        assert_same(result, reference(episode, GAE()))
+
+
+@pytest.mark.parametrize("estimator", [GAE(), GRPO()])
+def test_a_source_of_responses_may_reuse_its_arrays(api, estimator):
+    batches = [
+        {"mask": v > -1, "values": v, "scores": v[:, 0], "groups": np.full(6, seed)}
+        for seed in range(3)
+        for v in [plain_rollout(6, 4, seed).values]
+    ]
+    buffers = {name: array.copy() for name, array in batches[0].items()}
+
+    def reusing():
+        for batch in batches:
+            for name, array in batch.items():
+                buffers[name][...] = array
+            yield Rollout.from_responses(**buffers)
+
+    for result, batch in zip(api.compute_episodes(reusing(), estimator), batches, strict=True):
+        assert_same(result, reference(batch, estimator))
 
 
 def test_an_error_survives_pickling():

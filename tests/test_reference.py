@@ -1,29 +1,39 @@
 """Every option with every estimator, against the slow reference."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from advantaged import engine
-from advantaged.engine.scan import scan, window_sums
-from advantaged.model import GRPO, RLOO, NonFiniteError
+from advantaged.model import InvalidRolloutError, NonFiniteError, Result
 from tests.support import raw
-from tests.support.problems import KINDS, problems, random_estimator, random_rollout
-from tests.support.reference import assert_same, reference, used_entries
+from tests.support.definitions.rollouts import batch_shape, waiting_steps
+from tests.support.problems import (
+    KINDS,
+    STREAMING,
+    pick,
+    problems,
+    random_estimator,
+    random_rollout,
+    rows,
+    seeds,
+)
+from tests.support.reference import (
+    assert_moments,
+    assert_same,
+    is_well_spread,
+    reference,
+    references,
+    used_entries,
+)
+from tests.support.responses import RESPONSE_KINDS, as_rollout, response_problems, response_rows
 
-seeds = st.integers(0, 2**32)
-
-
-def assert_moments(moments, numbers):
-    assert moments.count == numbers.size
-    if numbers.size:
-        wide = numbers.astype(float)
-        assert (moments.minimum, moments.maximum) == (wide.min(), wide.max())
-        assert moments.mean == pytest.approx(wide.mean(), rel=1e-12, abs=1e-13)
-        assert moments.m2 == pytest.approx(wide.var() * wide.size, rel=1e-11, abs=1e-20)
+any_problems = problems() | response_problems()
+poisons = st.sampled_from([np.nan, np.inf, -np.inf])
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -32,79 +42,138 @@ def test_engine_matches_the_reference(kind, data):
     rollout, estimator = data.draw(problems([kind]))
     result = engine.compute(rollout, estimator)
     assert_same(result, reference(rollout, estimator))
-    decider = rollout.rewards if rollout.values is None else rollout.values
-    assert result.advantages.dtype == result.returns.dtype == decider.dtype
-    assert_moments(result.moments, result.advantages[result.mask])
+    assert result.advantages.dtype == result.returns.dtype == rollout.rewards.dtype
+    assert_moments(result)
 
 
-@given(problems(), st.booleans())
-def test_each_interface_matches_the_reference(api, problem, normalize):
-    result, expected = api.compute(*problem, normalize=normalize), reference(*problem, normalize)
-    assume(not normalize or expected.raw.size < 2 or not 0 < np.ptp(expected.raw) < 0.3)
+@pytest.mark.parametrize("kind", RESPONSE_KINDS)
+@given(data=st.data())
+def test_engine_matches_the_reference_on_responses(kind, data):
+    arguments, estimator = data.draw(response_problems([kind]))
+    result = engine.compute(as_rollout(arguments), estimator)
+    assert_same(result, reference(arguments, estimator))
+    dtype = arguments.get("scores", arguments.get("token_rewards")).dtype
+    assert result.advantages.dtype == result.returns.dtype == dtype
+    assert_moments(result)
+
+
+@pytest.mark.parametrize("source", [problems, response_problems])
+@given(data=st.data(), normalize=st.booleans())
+def test_each_interface_matches_the_reference(api, source, data, normalize):
+    batch, estimator = data.draw(source())
+    expected = reference(batch, estimator, normalize)
+    assume(not normalize or is_well_spread(expected))
+    result = api.compute(as_rollout(batch), estimator, normalize=normalize)
     assert_same(result, expected)
     assert result.moments.count == expected.raw.size
+    inputs = batch.values() if isinstance(batch, dict) else (batch.mask, batch.loss_mask)
     for array in (result.advantages, result.returns, result.mask):
         assert array.flags.writeable and array.flags.c_contiguous
+        assert not any(np.shares_memory(array, given) for given in inputs)
     assert not np.shares_memory(result.advantages, result.returns)
-    assert not np.shares_memory(result.mask, problem[0].mask)
 
 
-@given(problems(), st.booleans())
-def test_a_raw_stub_gets_what_the_engine_gives(stub, problem, normalize):
-    response = stub.Compute(raw.request(*problem, normalize=normalize))
-    assert_same(raw.Result(response.result), engine.compute(*problem, normalize=normalize), 0)
+@pytest.mark.parametrize("source", [problems, response_problems])
+@given(data=st.data(), normalize=st.booleans())
+def test_a_raw_stub_matches_the_reference(stub, source, data, normalize):
+    batch, estimator = data.draw(source())
+    expected = reference(batch, estimator, normalize)
+    assume(not normalize or is_well_spread(expected))
+    result = raw.compute(stub, batch, estimator, normalize)
+    assert_same(result, expected)
+    assert result.moments.count == expected.raw.size
 
 
-@given(problems(), seeds, st.sampled_from([np.nan, np.inf, -np.inf]))
-def test_a_non_finite_entry_that_matters_is_named(api, problem, seed, poison):
-    rollout, estimator = problem
-    used = used_entries(rollout, estimator)
-    entries = [(name, tuple(index)) for name in used for index in np.argwhere(used[name])]
-    assume(entries)
-    field, index = entries[np.random.default_rng(seed).integers(len(entries))]
-    array = np.array(getattr(rollout, field))
-    array[index] = poison
+@given(any_problems)
+def test_the_service_gives_the_engines_bits(client, problem):
+    rollout, estimator = as_rollout(problem[0]), problem[1]
+    assert_same(client.compute(rollout, estimator), engine.compute(rollout, estimator), 0)
+
+
+@pytest.mark.parametrize("source", [problems, response_problems])
+@given(data=st.data(), seed=seeds, poison=poisons)
+def test_a_non_finite_entry_that_matters_is_named(api, source, data, seed, poison):
+    batch, estimator = data.draw(source())
+    used = {name: np.argwhere(flags) for name, flags in used_entries(batch, estimator).items()}
+    used = [(name, indices) for name, indices in used.items() if len(indices)]
+    assume(used)
+    rng = np.random.default_rng(seed)
+    field, indices = pick(rng, *used)
+    index = tuple(pick(rng, *indices))
+    (batch[field] if isinstance(batch, dict) else getattr(batch, field))[index] = poison
     with pytest.raises(NonFiniteError) as caught:
-        api.compute(replace(rollout, **{field: array}), estimator)
+        api.compute(as_rollout(batch), estimator)
     assert caught.value.field == field
-    assert caught.value.index == index or not array.ndim
+    assert caught.value.index == index or not index
+
+
+@given(problems(), seeds)
+def test_a_reward_while_waiting_is_refused_until_it_is_explained(api, problem, seed):
+    rollout, estimator = problem
+    waiting = waiting_steps(rollout)
+    if waiting.any():
+        index = tuple(pick(np.random.default_rng(seed), *np.argwhere(waiting)))
+        rollout.rewards[waiting], rollout.rewards[index] = 0, -1
+        with pytest.raises(InvalidRolloutError, match="masked_rewards") as caught:
+            api.compute(replace(rollout, masked_rewards=None), estimator)
+        assert caught.value.index == index
+
+
+def form(rollout):
+    """What the rollouts of one call must have in common."""
+    return rollout.values is None, rollout.next_values is None, rollout.masked_rewards
 
 
 @given(
     st.sampled_from(KINDS),
     st.lists(st.integers(0, 12), max_size=6),
     st.sampled_from([(), (2,), (2, 2)]),
-    st.sampled_from(["same_step", "next_step"]),
+    st.booleans(),
     seeds,
 )
-def test_episodes_match_a_call_each(api, kind, lengths, batch, autoreset, seed):
-    assume(kind not in (GRPO, RLOO))
+def test_episodes_match_the_reference(api, kind, lengths, batch, normalize, seed):
     rng = np.random.default_rng(seed)
-    axis = rng.integers(2) if batch else 0
+    axis, dtype = rng.integers(len(batch) + 1), pick(rng, np.float32, np.float64)
     estimator = random_estimator(rng, kind, (*batch[:axis], 1, *batch[axis:]))
-    rollouts = [random_rollout(rng, estimator, n, batch, axis, autoreset) for n in lengths]
-    rollouts = [r for r in rollouts if (r.values is None) == (rollouts[0].values is None)]
-    results = api.compute_episodes(rollouts, estimator)
-    for rollout, result in zip(rollouts, results, strict=True):
-        assert_same(result, reference(rollout, estimator))
-        assert result.advantages.dtype == engine.compute(rollout, estimator).advantages.dtype
-    if len({result.advantages.dtype for result in results}) == 1:
-        for result in results:
-            assert_moments(result.moments, result.advantages[result.mask])
+    axis = pick(rng, axis, axis - len(batch) - 1)
+    autoreset, rollouts = pick(rng, "same_step", "next_step"), []
+    while len(rollouts) < len(lengths):
+        rollout = random_rollout(
+            rng, estimator, lengths[len(rollouts)], batch, axis, autoreset, dtype
+        )
+        if not rollouts or form(rollout) == form(rollouts[0]):
+            rollouts.append(rollout)
+    expected = references(rollouts, estimator, normalize)
+    assume(not normalize or is_well_spread(*expected))
+    results = api.compute_episodes(rollouts, estimator, normalize=normalize)
+    for result, wanted in zip(results, expected, strict=True):
+        assert_same(result, wanted)
+        assert result.advantages.dtype == dtype
+        if not normalize:
+            assert_moments(result)
 
 
-@settings(max_examples=60)
-@given(st.integers(1, 200_000), st.sampled_from([1, 2, 7, 64, 1023, 1024, 3000]), seeds)
-def test_every_form_of_the_scan_solves_the_recurrence(size, width, seed):
-    rng = np.random.default_rng(seed)
-    shape = (size // width + 1, width)
-    b, c = rng.standard_normal(shape), np.where(rng.random(shape) < 0.01, 0, 0.99)
-    x = scan(b.copy(), c.copy())
-    np.testing.assert_allclose(x[:-1], b[:-1] + c[:-1] * x[1:], atol=1e-11)
-    np.testing.assert_array_equal(x[-1], b[-1])
+@given(response_problems(arrays=False), st.lists(st.integers(0, 12), max_size=3), st.booleans())
+def test_groups_and_trajectories_span_episodes(api, problem, cuts, normalize):
+    arguments, estimator = problem
+    expected = reference(arguments, estimator, normalize)
+    assume(not normalize or is_well_spread(expected))
+    spans = list(pairwise([0, *sorted(cuts), 12]))
+    parts = [as_rollout(response_rows(arguments, *span)) for span in spans]
+    results = api.compute_episodes(parts, estimator, normalize=normalize)
+    for result, span in zip(results, spans, strict=True):
+        assert_same(result, expected.rows(*span))
+        assert result.moments.count == result.mask.sum()
 
 
-@given(st.integers(1, 70))
-def test_a_window_has_n_terms(n):
-    sums = window_sums(np.ones((64, 2)), np.ones((64, 2)), n)
-    assert sums[:, 0].tolist() == [min(n, 64 - t) for t in range(64)]
+@given(problems(STREAMING, 40, constant_in_time=True), st.lists(st.integers(0, 40), max_size=12))
+def test_a_stream_with_time_counted_from_the_last_axis_matches_the_reference(client, problem, cuts):
+    rollout, estimator = problem
+    rollout.time_axis -= rollout.rewards.ndim
+    with client.stream(estimator, batch_shape=batch_shape(rollout)) as stream:
+        spans = pairwise([0, *sorted(cuts), 40])
+        results = [result for span in spans for result in stream.push(rows(rollout, *span))]
+        results += stream.flush()
+    assert_same(Result.concat(results), reference(rollout, estimator))
+    for result in results:
+        assert_moments(result)

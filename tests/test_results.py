@@ -26,7 +26,7 @@ def test_merged_moments_are_those_of_all_the_numbers(sizes, offset):
 def test_a_learner_normalizes_across_actors_exactly(client):
     rollouts = [plain_rollout(30, n, seed=n) for n in (1, 4, 9)]
     rollouts[1].rewards += 5
-    rollouts[2].mask = rollouts[2].values > -1
+    rollouts[2].loss_mask = rollouts[2].values > -1
     results = [client.compute(rollout, GAE()) for rollout in rollouts]
     moments = Moments.merge(result.moments for result in results)
     raw = np.concatenate([r.advantages[r.mask] for r in results]).astype(float)

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from advantaged import engine
@@ -75,11 +75,13 @@ def test_the_async_stream_does_too(server, problem):
 @given(chunked(), st.integers(1, 6))
 def test_a_chunk_is_released_when_it_is_ready_and_no_sooner(problem, lookahead):
     rollout, estimator, batch_shape, spans = problem
+    # With next_values, a truncated step need not wait for its filler row as the reference's does.
+    assume(rollout.next_values is None or rollout.autoreset != "next_step")
     continuation = Continuation(ChunkChecks(estimator, batch_shape, lookahead), Position(), 1 << 30)
-    released = held_rows = 0
+    held_bytes = 0
     for number, (start, stop) in enumerate(spans, 1):
         continuation.add(rows(rollout, start, stop))
-        released += len(continuation.ready())
+        released = len(continuation.released)
         so_far = rows(rollout, 0, stop)
         running = [
             episode.rows[-lookahead:][0]
@@ -90,8 +92,8 @@ def test_a_chunk_is_released_when_it_is_ready_and_no_sooner(problem, lookahead):
         ready = sum(end <= min(running, default=stop) for _, end in spans[:number])
         assert released <= ready
         if released == ready:
-            held_rows = max(held_rows, continuation.rows)
-        assert released == ready or continuation.rows < 2 * held_rows
+            held_bytes = max(held_bytes, continuation.nbytes)
+        assert released == ready or continuation.nbytes < 2 * held_bytes
 
 
 def test_default_lookahead_loses_nothing_that_float32_can_hold(client):
@@ -113,10 +115,9 @@ def test_a_short_default_lookahead_is_long_enough(estimator):
     rollout = plain_rollout(40, 2, ends=0)
     rollout.log_ratios = 0.1 * rollout.values
     continuation = Continuation(ChunkChecks(estimator, (2,), None), Position(), 1 << 30)
-    early = []
     for t in range(40):
         continuation.add(rows(rollout, t, t + 1))
-        early += [estimate.advantages[0] for _, estimate in continuation.ready()]
+    early = [release.estimate.advantages[0] for release in continuation.released]
     assert len(early) > 30
     expected = engine.compute(rollout, estimator).advantages[: len(early)]
     np.testing.assert_allclose(early, expected, atol=2e-6)

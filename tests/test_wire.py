@@ -1,5 +1,8 @@
 """The protocol as a client built from the schema alone sees it."""
 
+import itertools
+from operator import attrgetter
+
 import grpc
 import numpy as np
 import pytest
@@ -7,62 +10,129 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from advantaged import engine
-from advantaged.model import GAE, TD, InvalidRolloutError, Rollout
-from advantaged.model.checks import check
+from advantaged.model import GAE, GRPO, TD, Rollout
 from advantaged.v1 import advantage_pb2 as pb
-from advantaged.wire.frames import Decoder, Payload
-from advantaged.wire.outgoing import batch_request, read_batch_response
 from tests.support import raw
 from tests.support.problems import plain_rollout, problems, rows
-from tests.support.reference import assert_same
 
 ROLLOUT = plain_rollout(6, 2, ends=0.2)
 
 
-@given(problems())
-def test_the_thin_serializer_and_generated_code_read_each_other(stub, problem):
-    batch, layout = check(*problem)
-    request = pb.ComputeStreamRequest.FromString(batch_request(batch))
-    [response] = stub.ComputeStream(iter([request]))
-    estimate = read_batch_response(response.SerializeToString())
-    result = estimate.result(layout, batch.per_step.get("values"))
-    assert_same(result, engine.compute(*problem), 0)
+@given(problems(), st.integers(0, 7))
+def test_tensors_may_lie_anywhere_in_a_payload_and_the_answer_may_be_compact(stub, problem, gap):
+    request, payload = raw.request(*problem, compact=True), b""
+    rollout = request.rollout if request.HasField("rollout") else request.strict_rollout
+    for _, value in rollout.ListFields():
+        if isinstance(value, pb.Tensor):
+            value.payload_offset = len(payload) + gap
+            payload, value.data = payload + bytes(gap) + value.data, b""
+    request.payload = payload
+    response, expected = stub.Compute(request), engine.compute(*problem)
+
+    def field(name, absent):
+        present = response.result.HasField(name)
+        return raw.array(getattr(response.result, name), response.payload) if present else absent
+
+    advantages, mask = field("advantages", None), field("mask", 1)
+    np.testing.assert_array_equal(advantages, expected.advantages)
+    np.testing.assert_array_equal(mask, expected.mask)
+    returns = field("returns", None)
+    if returns is None:
+        returns = np.where(mask, advantages + problem[0].values, 0)
+    np.testing.assert_array_equal(returns, expected.returns)
+    assert field("packed_moments", None)[0] == expected.moments.count
 
 
-@given(
-    st.lists(
-        st.one_of(
-            st.binary(max_size=6),
-            st.binary(max_size=200).map(
-                lambda data: pb.ComputeRequest(payload=data, normalize=True).SerializeToString()
-            ),
-            st.just(b"\x0a"),
-        ),
-        max_size=3,
+def test_fields_may_come_in_any_order_and_the_last_payload_counts(server):
+    rewards = {"dtype": pb.DTYPE_FLOAT32, "shape": [1], "payload_offset": 0}
+    parts = [
+        pb.ComputeRequest(payload=np.float32(1).tobytes()),
+        pb.ComputeRequest(rollout={"rewards": rewards, "last_values": {"numbers": [0]}}),
+        pb.ComputeRequest(payload=np.float32(2).tobytes()),
+        pb.ComputeRequest(estimator={"total_reward": {}}),
+    ]
+    with server.channel() as channel:
+        call = channel.unary_unary("/advantaged.v1.AdvantageService/Compute")
+        for order in itertools.permutations(parts):
+            data = b"".join(part.SerializeToString() for part in order)
+            result = raw.Result(pb.ComputeResponse.FromString(call(data)).result)
+            assert result.returns.tobytes() == pb.ComputeRequest.FromString(data).payload
+
+
+def test_one_number_is_a_vector_where_a_scalar_would_not_do(stub):
+    rollout = {"rewards": {"shape": [2, 1], "numbers": [1, 2]}, "groups": {"numbers": [7]}}
+    request = pb.ComputeRequest(rollout=rollout, estimator={"grpo": {"group_size": 1}})
+    assert stub.Compute(request).result.returns.numbers == [3, 3]
+    responses = {name: {"numbers": [2]} for name in ("scores", "groups", "tokens", "trajectories")}
+    request = pb.ComputeRequest(responses=responses, estimator={"grpo": {"group_size": 1}})
+    assert raw.Result(stub.Compute(request).result).returns.tolist() == [2]
+
+
+def test_a_tensor_that_is_mostly_0_may_list_its_positions(stub):
+    rewards = {"shape": [4], "numbers": [1, 8], "positions": {"numbers": [0, 3]}}
+    rollout = {"rewards": rewards, "last_values": {"numbers": [0]}}
+    request = pb.ComputeRequest(
+        payload=bytes(4), strict_rollout=rollout, estimator={"monte_carlo": {"gamma": 0.5}}
     )
+    assert raw.Result(stub.Compute(request).result).returns.tolist() == [2, 2, 4, 8]
+    for positions in ([3, 0], [1, 1], [0, 4], [-1, 0], [0], [0, 0.5]):
+        request.strict_rollout.rewards.positions.numbers[:] = positions
+        with pytest.raises(grpc.RpcError, match="rewards") as caught:
+            stub.Compute(request)
+        assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
+def test_a_batch_that_is_spread_over_requests_may_state_its_std(stub):
+    request = raw.request({"scores": [0.0, 4], "groups": [0, 0]}, GRPO("batch", eps=1))
+    request.responses.batch_std = 3
+    assert raw.Result(stub.Compute(request).result).advantages.tolist() == [-0.5, 0.5]
+
+
+UNKNOWN_FIELD = b"\xf8\x06\x01"  # Number 111, with the value 1.
+
+
+@pytest.mark.parametrize("path", ["", "rollout", "rollout.values", "estimator", "estimator.gae"])
+def test_a_field_that_the_server_does_not_know_is_refused(stub, path):
+    good, bad = (raw.request(ROLLOUT, GAE(), pb.ComputeStreamRequest) for _ in range(2))
+    (attrgetter(path)(bad) if path else bad).MergeFromString(UNKNOWN_FIELD)
+    before, refusal, after = stub.ComputeStream(iter([good, bad, good]))
+    assert refusal.error.reason == pb.REASON_INVALID and "know" in refusal.error.problem
+    assert before.HasField("result") and before == after
+
+
+@pytest.mark.parametrize(
+    ("position", "path"), [(0, "start"), (0, "start.estimator.td"), (1, "chunk"), (2, "flush")]
 )
-def test_the_thin_parser_agrees_with_generated_code_on_any_bytes(parts):
-    data = b"".join(parts)
-    decode = Decoder(pb.ComputeRequest, lambda message: lambda payload: (message, payload))
-    try:
-        expected = pb.ComputeRequest.FromString(data)
-    except Exception:
-        with pytest.raises(InvalidRolloutError):
-            decode(data)
-    else:
-        message, payload = decode(data)
-        message.payload = bytes(payload)
-        assert message == expected
+def test_so_it_is_in_a_continuing_rollout(stub, position, path):
+    requests = [start(), chunk(ROLLOUT, 0, 6), pb.ContinueRolloutRequest(flush={})]
+    attrgetter(path)(requests[position]).MergeFromString(UNKNOWN_FIELD)
+    with pytest.raises(grpc.RpcError, match="know") as caught:
+        list(stub.ContinueRollout(iter(requests)))
+    assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
-@pytest.mark.parametrize("size", [0, 1, 125, 126, 1 << 14, 1 << 21])
-def test_a_payload_of_any_length_is_framed(size):
-    payload, array = Payload(), np.arange(size, dtype=np.uint8)
-    offset = payload.add(array)
-    assert (
-        pb.ComputeRequest.FromString(payload.frame(pb.ComputeRequest)).payload[offset:]
-        == array.tobytes()
-    )
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"lengths": [2, 2]}, "lengths|values"),
+        ({"lengths": [4, -1]}, "lengths"),
+        ({"lengths": [1.5, 1.5]}, "lengths"),
+        ({"tokens": [1, 1]}, "tokens"),
+        ({"tokens": [1, -1, 1]}, "tokens"),
+        ({"trained_tokens": [1, 2, 1]}, "trained_tokens"),
+        ({"scores": [1, 2, 3]}, "scores|lengths"),
+        ({"scores": [1, np.inf]}, r"scores\[1\] is inf"),
+        ({"values": [0, np.nan, 0]}, r"values\[0, 1\] is nan"),
+        ({"token_rewards": [0, 0, np.nan]}, r"token_rewards\[1, 0\] is nan"),
+        ({"last_values": [1, 2]}, "last_values .*truncated"),
+    ],
+)
+def test_malformed_responses_are_refused_by_name(stub, changes, message):
+    fields = {"lengths": [2, 1], "scores": [1, 2], "values": [0, 0, 0]} | changes
+    responses = {name: {"numbers": numbers} for name, numbers in fields.items()}
+    with pytest.raises(grpc.RpcError, match=message) as caught:
+        stub.Compute(pb.ComputeRequest(responses=responses, estimator={"gae": {}}))
+    assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
 def test_plain_numbers_are_answered_in_kind(stub):
@@ -124,7 +194,7 @@ def test_an_empty_shape_cannot_claim_many_trajectories(stub):
 
 
 def chunk(rollout, start, stop):
-    return pb.ContinueRolloutRequest(chunk=raw.rollout_message(rows(rollout, start, stop)))
+    return raw.chunk_request(rows(rollout, start, stop))
 
 
 def start(**fields):

@@ -1,170 +1,114 @@
-"""The estimators from their definitions: float64, one trajectory and one step at a time."""
+"""The right answers, from the definitions: float64, one trajectory and one step at a time.
 
-import math
-from dataclasses import dataclass
+A batch is a `Rollout`, or a dict of the arguments of `Rollout.from_responses`. Nothing here
+passes through the code that it is compared with.
+"""
+
+from dataclasses import dataclass, fields
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
-from advantaged.model import GAE, GRPO, RLOO, TD, MonteCarlo, NStep, TotalReward, VTrace
+from tests.support.definitions import responses, rollouts
+from tests.support.definitions.groups import GROUPED, compared
+from tests.support.definitions.rollouts import columns, episodes  # noqa: F401
+from tests.support.definitions.steps import entries_read, outputs
 
-PER_STEP = ("rewards", "values", "terminated", "truncated", "final_values", "mask", "log_ratios")
+NUMBERS = (
+    *("rewards", "values", "next_values", "final_values", "last_values"),
+    *("log_ratios", "token_rewards"),
+)
+STATISTICS = {"mean": float, "std": float, "size": int, "tied": bool}
 
 
 @dataclass
-class Episode:
-    rows: list
-    bootstrap: tuple | None = None
-    """The field and row of the value after the last step; None after a termination."""
+class Expected:
+    advantages: np.ndarray
+    returns: np.ndarray
+    mask: np.ndarray
+    groups: SimpleNamespace | None
+    raw: np.ndarray | None = None
+    """The valid advantages before normalization."""
+
+    def rows(self, start, stop):
+        """The part for some of the responses."""
+        arrays = [array[start:stop] for array in (self.advantages, self.returns, self.mask)]
+        groups = self.groups and {k: v[start:stop] for k, v in vars(self.groups).items()}
+        return Expected(*arrays, groups and SimpleNamespace(**groups))
 
 
-def columns(rollout):
-    """For each trajectory: its index among the batch axes, and what selects it from an array."""
-    shape, axis = np.shape(rollout.rewards), rollout.time_axis
-    for index in np.ndindex(shape[:axis] + shape[axis + 1 :]):
-        yield index, (*index[:axis], slice(None), *index[axis:])
+def read(batch):
+    """What a batch was given, the shape of its result, and its trajectories."""
+    if isinstance(batch, dict):
+        given, shape = batch, responses.result_shape(batch)
+        trajectories = responses.trajectories(batch)
+    else:
+        given = {field.name: getattr(batch, field.name) for field in fields(batch)}
+        shape, trajectories = np.shape(batch.rewards), rollouts.trajectories(batch)
+    return {name: value for name, value in given.items() if value is not None}, shape, trajectories
 
 
-def per_trajectory(value, index):
-    return value if np.ndim(value) == 0 else np.asarray(value)[index]
+def reference(batch, estimator, normalize=False):
+    return references([batch], estimator, normalize)[0]
 
 
-def episodes(rollout, index, column):
-    """One trajectory's valid rows, episode by episode."""
-    length = np.shape(rollout.rewards)[rollout.time_axis]
-
-    def flags(name, default):
-        given = getattr(rollout, name)
-        return np.full(length, default) if given is None else np.asarray(given, bool)[column]
-
-    terminated, truncated = flags("terminated", False), flags("truncated", False)
-    present = flags("mask", True)
-    next_step = rollout.autoreset == "next_step"
-    filler = next_step and bool(per_trajectory(rollout.starts_with_reset, index))
-    found, rows = [], []
-    for t in range(length):
-        if filler:
-            filler = False
-            continue
-        if present[t]:
-            rows.append(t)
-        if terminated[t] or truncated[t]:
-            if terminated[t]:
-                bootstrap = None
-            elif not next_step:
-                bootstrap = "final_values", t
-            else:
-                bootstrap = ("values", t + 1) if t + 1 < length else ("last_values", None)
-            if rows:
-                found.append(Episode(rows, bootstrap))
-            rows, filler = [], next_step
-    return [*found, Episode(rows, ("last_values", None))] if rows else found
-
-
-def _weighted_sum(terms, hops, start, count=None):
-    total, weight = 0.0, 1.0
-    for k in range(start, min(len(terms), start + (count or len(terms)))):
-        total += weight * terms[k]
-        weight *= hops[k]
-    return total
-
-
-def _sums(terms, hops, count=None):
-    return np.array([_weighted_sum(terms, hops, t, count) for t in range(len(terms))])
-
-
-def _one_episode(estimator, e):
-    if isinstance(estimator, TotalReward):
-        return (e.rewards.sum() + e.bootstrap,) * 2
-    if isinstance(estimator, MonteCarlo):
-        to_go = _sums([*e.rewards, e.bootstrap], [*e.gamma, 0])[:-1]
-        return to_go - (0 if e.values is None else e.values), to_go
-    delta = e.rewards + e.gamma * np.append(e.values[1:], e.bootstrap) - e.values
-    if isinstance(estimator, TD):
-        return delta, delta + e.values
-    if isinstance(estimator, NStep):
-        advantages = _sums(delta, e.gamma, estimator.n)
-        return advantages, advantages + e.values
-    if isinstance(estimator, GAE):
-        value_lam = e.lam if e.value_lam is None else e.value_lam
-        return _sums(delta, e.gamma * e.lam), _sums(delta, e.gamma * value_lam) + e.values
-    assert isinstance(estimator, VTrace)
-    ratios = np.exp(e.log_ratios)
-    hops = e.gamma * e.lam * np.minimum(ratios, estimator.c_clip)
-    d = _sums(np.minimum(ratios, estimator.rho_clip) * delta, hops)
-    ahead = delta + e.gamma * e.lam * np.append(d[1:], 0)
-    return np.minimum(ratios, estimator.pg_rho_clip) * ahead, e.values + d
-
-
-def _relative(estimator, score, group):
-    if len(group) == 1 or min(group) == max(group):
-        return 0.0
-    if isinstance(estimator, RLOO):
-        return score - (math.fsum(group) - score) / (len(group) - 1)
-    return (score - np.mean(group)) / (np.std(group, ddof=1) + 1e-6 if estimator.scale else 1)
-
-
-def reference(rollout, estimator, normalize=False):
-    shape = np.shape(rollout.rewards)
-    advantages, returns, mask = np.zeros(shape), np.zeros(shape), np.zeros(shape, bool)
-    given = {name: getattr(rollout, name) for name in PER_STEP}
-    given |= {name: getattr(estimator, name, None) for name in ("gamma", "lam", "value_lam")}
-    arrays = {
-        name: None if value is None else np.broadcast_to(np.asarray(value, float), shape)
-        for name, value in given.items()
-    }
-    scored = []
-    for index, column in columns(rollout):
-        for episode in episodes(rollout, index, column):
-            rows = episode.rows
-            mask[column][rows] = True
-            if isinstance(estimator, GRPO | RLOO):
-                continue
-            match episode.bootstrap:
-                case None:
-                    bootstrap = 0.0
-                case "last_values", _:
-                    bootstrap = float(per_trajectory(rollout.last_values, index))
-                case field, row:
-                    bootstrap = arrays[field][column][row]
-            fields = {name: a if a is None else a[column][rows] for name, a in arrays.items()}
-            outputs = _one_episode(estimator, SimpleNamespace(bootstrap=bootstrap, **fields))
-            advantages[column][rows], returns[column][rows] = outputs
-        if isinstance(estimator, GRPO | RLOO) and mask[column].any():
-            score = math.fsum(arrays["rewards"][column][mask[column]])
-            scored.append((per_trajectory(rollout.groups, index), score, column))
-    for name, score, column in scored:
-        group = [other for other_name, other, _ in scored if other_name == name]
-        advantages[column][mask[column]] = _relative(estimator, score, group)
-        returns[column][mask[column]] = score
-    raw = advantages[mask]
-    if normalize:
+def references(batches, estimator, normalize=False):
+    """The results of one call, which groups and normalization span."""
+    parts = [read(batch) for batch in batches]
+    everyone = [trajectory for *_, trajectories in parts for trajectory in trajectories]
+    results = [_result(*part, estimator, everyone) for part in parts]
+    if normalize and results:
+        raw = np.concatenate([result.raw for result in results])
         flat = raw.size < 2 or raw.min() == raw.max()
-        advantages[mask] = 0 if flat else (raw - raw.mean()) / (raw.std(ddof=1) + 1e-8)
-    return SimpleNamespace(advantages=advantages, returns=returns, mask=mask, raw=raw)
+        for r in results:
+            r.advantages[r.mask] = 0 if flat else (r.raw - raw.mean()) / (raw.std(ddof=1) + 1e-8)
+    return results
 
 
-def used_entries(rollout, estimator):
-    """For each numeric field that is given, the entries that can affect the answer."""
-    names = ("rewards", "values", "final_values", "log_ratios", "last_values")
-    used = {n: np.zeros(np.shape(getattr(rollout, n)), bool) for n in names}
-    grouped = isinstance(estimator, GRPO | RLOO)
-    at_steps = ["rewards"]
-    if rollout.values is not None and not grouped and not isinstance(estimator, TotalReward):
-        at_steps.append("values")
-    if isinstance(estimator, VTrace):
-        at_steps.append("log_ratios")
-    for index, column in columns(rollout):
-        for episode in episodes(rollout, index, column):
-            for name in at_steps:
-                used[name][column][episode.rows] = True
-            if episode.bootstrap and not grouped:
-                field, row = episode.bootstrap
-                if row is not None:
-                    used[field][column][row] = True
-                else:
-                    used[field][index if used[field].ndim else ()] = True
-    return {name: flags for name, flags in used.items() if getattr(rollout, name) is not None}
+def _result(given, shape, trajectories, estimator, everyone):
+    advantages, returns, mask = np.zeros(shape), np.zeros(shape), np.zeros(shape, bool)
+    arrays = {name: np.asarray(given[name], float) for name in NUMBERS if name in given}
+    for name in ("gamma", "lam", "value_lam"):
+        if (value := getattr(estimator, name, None)) is not None:
+            arrays[name] = np.broadcast_to(value, shape)
+    groups = None
+    if isinstance(estimator, GROUPED):
+        like = np.shape(given["groups"])
+        groups = SimpleNamespace(**{k: np.zeros(like, kind) for k, kind in STATISTICS.items()})
+
+    for trajectory in trajectories:
+        if groups is None:
+            for episode in trajectory.episodes:
+                for step, a, g in zip(episode, *outputs(estimator, episode, arrays), strict=True):
+                    for at in step.places:
+                        advantages[at], returns[at], mask[at] = a, g, True
+            continue
+        group = compared(estimator, trajectory, everyone)
+        for at in trajectory.places:
+            advantages[at], returns[at] = group.advantage, trajectory.score
+            mask[at] = not (estimator.drop_ties and group.tied)
+        for name in STATISTICS:
+            for slot in trajectory.slots:
+                getattr(groups, name)[slot] = getattr(group, name)
+
+    mask &= np.asarray(given.get("loss_mask", True), bool)
+    advantages[~mask] = returns[~mask] = 0
+    return Expected(advantages, returns, mask, groups, advantages[mask])
+
+
+def used_entries(batch, estimator):
+    """For each numeric field that is given, the entries that must be finite."""
+    given, _, trajectories = read(batch)
+    used = {name: np.zeros(np.shape(given[name]), bool) for name in NUMBERS if name in given}
+    for episode in (episode for trajectory in trajectories for episode in trajectory.episodes):
+        if isinstance(estimator, GROUPED):
+            entries = [entry for step in episode for entry in step.rewards]
+        else:
+            entries = entries_read(estimator, episode, "values" in given)
+        for name, at in entries:
+            used[name][at] = True
+    return used
 
 
 def assert_same(result, expected, tolerance=None):
@@ -178,3 +122,27 @@ def assert_same(result, expected, tolerance=None):
         assert got.shape == wanted.shape
         np.testing.assert_allclose(got, wanted, 0, tolerance * scale, equal_nan=False, err_msg=name)
         assert not got[~expected.mask].any()
+    assert (result.groups is None) == (expected.groups is None)
+    for name in STATISTICS if expected.groups is not None else ():
+        got, wanted = (np.asarray(getattr(r.groups, name), float) for r in (result, expected))
+        assert got.shape == wanted.shape
+        np.testing.assert_allclose(got, wanted, tolerance, tolerance, err_msg=f"groups.{name}")
+
+
+def is_well_spread(*expected):
+    """Whether normalizing these results leaves their rounding errors small."""
+    raw = np.concatenate([[], *(result.raw for result in expected)])
+    if raw.size < 2 or not raw.any():
+        return True
+    return raw.std() > 0.1 * max(1, np.abs(raw).max())
+
+
+def assert_moments(result):
+    """They describe the valid advantages of a result that is not normalized."""
+    moments, numbers = result.moments, result.advantages[result.mask].astype(float)
+    assert moments.count == numbers.size
+    if numbers.size:
+        assert (moments.minimum, moments.maximum) == (numbers.min(), numbers.max())
+        rounding = 1e-13 * max(1, np.abs(numbers).max())
+        assert moments.mean == pytest.approx(numbers.mean(), rel=1e-12, abs=rounding)
+        assert moments.m2 == pytest.approx(numbers.var() * numbers.size, rel=1e-11, abs=rounding**2)

@@ -6,12 +6,10 @@ from collections import Counter
 import grpc
 import numpy as np
 
-from advantaged.model.checks import check
 from advantaged.v1 import advantage_pb2 as pb
-from advantaged.wire.outgoing import batch_request, sequence_request
-from advantaged.wire.tensors import TensorReader
 from tests.support import raw
 from tests.support.problems import BATCH_SHAPES, KINDS, STREAMING, random_estimator, random_rollout
+from tests.support.responses import RESPONSE_KINDS, random_responses
 from tests.support.servers import Server
 
 INTEGERS = (0, 1, 2, 3, 7, 8, 9, 255, 65536, 2**22, 2**31 - 1)
@@ -26,12 +24,36 @@ def problem(seed, kinds):
     return random_rollout(rng, estimator, 5, batch, 0, mode), estimator
 
 
+def responses(seed):
+    rng = np.random.default_rng(seed)
+    estimator = random_estimator(rng, RESPONSE_KINDS[seed % len(RESPONSE_KINDS)], (4, 5))
+    return random_responses(rng, estimator, (4, 5)), estimator
+
+
+def compacted(request):
+    """The same request with its tensors in the payload, its flags as bits and sparse rewards."""
+    request.compact = True
+    for batch in (request.rollout, request.strict_rollout, request.responses):
+        for field, tensor in batch.ListFields():
+            if not isinstance(tensor, pb.Tensor):
+                continue
+            array = raw.array(tensor).ravel()
+            if tensor.dtype == pb.DTYPE_UINT8:
+                tensor.dtype, array = pb.DTYPE_BITS, np.packbits(array, bitorder="little")
+            elif field.name == "rewards" and batch is request.strict_rollout:
+                tensor.positions.CopyFrom(raw.tensor(np.flatnonzero(array)))
+                array = array[array != 0]
+            tensor.data, tensor.payload_offset = b"", len(request.payload)
+            request.payload += array.tobytes()
+    return request
+
+
 def mutate_field(rng, message):
     """Change one field somewhere inside, so that the message still parses."""
     present = [field for field, _ in message.ListFields()]
-    field = rng.choice(
-        present if present and rng.random() < 0.7 else [*message.DESCRIPTOR.fields, None]
-    )
+    # A part gets no response of its own, so the responses could not be counted.
+    fields = [field for field in message.DESCRIPTOR.fields if field.name != "part"]
+    field = rng.choice(present if present and rng.random() < 0.7 else [*fields, None])
     if field is None or rng.random() < 0.1:
         return field and message.ClearField(field.name)
     value = getattr(message, field.name)
@@ -73,17 +95,27 @@ def assert_finite(results, payload):
     for result in results:
         for name in ("advantages", "returns"):
             if result.HasField(name):
-                assert np.isfinite(TensorReader().plan(name, getattr(result, name))(payload)).all()
+                assert np.isfinite(raw.array(getattr(result, name), payload)).all()
 
 
 def fuzz_batches(rng, channel, count, outcomes):
     seeds = []
-    for rollout, estimator in (problem(seed, KINDS) for seed in range(100)):
-        seeds.append(raw.request(rollout, estimator, pb.ComputeStreamRequest).SerializeToString())
-        seeds += [batch_request(check(rollout, estimator, packed=p)[0]) for p in (False, True)]
-    messages = (mutated(rng, pb.ComputeStreamRequest, rng.choice(seeds)) for _ in range(count))
-    for data in channel.stream_stream("/advantaged.v1.AdvantageService/ComputeStream")(messages):
+    for seed in range(100):
+        for batch, estimator in (problem(seed, KINDS), responses(seed)):
+            request = raw.request(batch, estimator, pb.ComputeStreamRequest)
+            seeds += [request.SerializeToString(), compacted(request).SerializeToString()]
+
+    def message():
+        data = mutated(rng, pb.ComputeStreamRequest, rng.choice(seeds))
+        if rng.random() < 0.1:
+            return pb.ComputeStreamRequest(requests=[data, rng.choice(seeds)]).SerializeToString()
+        return data
+
+    call = channel.stream_stream("/advantaged.v1.AdvantageService/ComputeStream")
+    for data in call(message() for _ in range(count)):
         response = pb.ComputeStreamResponse.FromString(data)
+        if response.responses:
+            response = pb.ComputeStreamResponse.FromString(response.responses[0])
         assert_finite([response.result], response.payload)
         assert len(response.error.problem) < 500
         outcomes[pb.Reason.Name(response.error.reason) if response.error.reason else "OK"] += 1
@@ -94,13 +126,14 @@ def fuzz_chunks(rng, channel, count, outcomes):
     for rollout, estimator in (problem(seed, STREAMING) for seed in range(100)):
         request = raw.request(rollout, estimator)
         start = {"estimator": request.estimator, "batch_shape": rollout.rewards.shape[1:]}
-        parts = ({"start": start}, {"chunk": request.rollout}, {"flush": {}})
+        parts = ({"start": start}, {"strict_chunk": raw.rollout_message(rollout)}, {"flush": {}})
         conversations.append([pb.ContinueRolloutRequest(**p).SerializeToString() for p in parts])
     call = channel.stream_stream("/advantaged.v1.AdvantageService/ContinueRollout")
     for _ in range(count):
         messages = [*rng.choice(conversations)]
         if rng.random() < 0.3:
-            messages = [sequence_request(messages)]
+            parts = [raw.tensor(np.frombuffer(data, np.uint8)) for data in messages]
+            messages = [pb.ContinueRolloutRequest(sequence={"requests": parts}).SerializeToString()]
         at = rng.randrange(len(messages))
         messages[at] = mutated(rng, pb.ContinueRolloutRequest, messages[at])
         try:

@@ -1,53 +1,50 @@
 """A continuing rollout's input as requests, and their responses as results."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from advantaged.model import Estimator, InvalidRolloutError, Result, Rollout, TooLargeError
-from advantaged.model.arrays import ArrayLike, as_numbers, snapshot
+from advantaged.model.arrange.axes import Axes
+from advantaged.model.arrays import ArrayLike, as_numbers
 from advantaged.model.batch import Batch, Estimate
 from advantaged.model.chunks import ChunkChecks
-from advantaged.model.layout import Layout
-from advantaged.model.rollout import PER_STEP_FIELDS, PER_TRAJECTORY_FIELDS
+from advantaged.model.fields import fields_of, options_of
 from advantaged.wire.outgoing import (
+    Reply,
     chunk_request,
     flush_request,
-    read_chunk_response,
-    resuming,
+    read_reply,
     start_request,
 )
 from advantaged.wire.protocol import MessageLimits
+from advantaged.wire.revisions import chunk_for_revision_1
 
 __all__ = ["ArrayLike", "Chunk", "Chunks", "Flush", "Reply"]
 
-_STEP_FIELDS = (*PER_STEP_FIELDS, *PER_TRAJECTORY_FIELDS, "autoreset")
-
-
-class Reply(NamedTuple):
-    estimates: list[Any]
-    acknowledged: int
-    resume: bytes
-    error: InvalidRolloutError | None
+_INPUTS = {*fields_of(Rollout), *options_of(Rollout)}
+_PER_STEP = {name: field for name, field in fields_of(Rollout).items() if field.per == "step"}
 
 
 class Chunk:
-    def __init__(self, batch: Batch, layout: Layout) -> None:
-        values = batch.per_step.get("values")
-        self._values = values if values is None else snapshot(values)
-        self._layout, self._steps = layout, batch.size
-        self._request = chunk_request(batch)
-        self.nbytes = len(self._request)
+    def __init__(self, batch: Batch, axes: Axes) -> None:
+        self._batch, self._axes = batch, axes
+        self.nbytes = batch.nbytes
 
     def request(self, limits: MessageLimits) -> bytes:
-        if excess := limits.excess(self.nbytes, self._steps):
-            raise TooLargeError("message", f"{excess}; push fewer steps at a time")
-        return self._request
+        batch = self._batch if limits.revision > 1 else chunk_for_revision_1(self._batch)
+        request = chunk_request(batch, limits.revision)
+        if excess := limits.excess(len(request), batch.size):
+            mend = "push fewer steps at a time"
+            if batch.shape[0] == 1:
+                mend = f"spread its {batch.trajectories} trajectories over several streams"
+            raise TooLargeError("message", f"{excess}; {mend}")
+        return request
 
     def result(self, estimate: Estimate) -> Result:
-        return estimate.copy().result(self._layout, self._values)
+        return self._axes.result(estimate.writable(), self._batch)
 
     def locate(self, error: InvalidRolloutError) -> InvalidRolloutError:
-        return self._layout.locate(error)
+        return self._axes.locate(error)
 
 
 class Flush:
@@ -66,33 +63,32 @@ class Chunks:
         self, estimator: Estimator, batch_shape: int | Sequence[int], lookahead: int | None
     ) -> None:
         self._checks = ChunkChecks(estimator, batch_shape, lookahead)
-        self._start = b""
+        self._first: Batch | None = None
 
     def chunk(self, rollout: Rollout) -> Chunk:
-        batch, layout = self._checks.check(rollout)
-        self._start = self._start or start_request(batch, self._checks.lookahead)
-        return Chunk(batch, layout)
+        batch, axes = self._checks.check(rollout)
+        self._first = self._first or batch
+        return Chunk(batch, axes)
 
     def step(self, fields: dict[str, Any]) -> Chunk:
-        for name in fields.keys() - _STEP_FIELDS:
-            problem = f"is not a field of a step; those are {[*_STEP_FIELDS]}"
-            raise InvalidRolloutError(name, problem)
-        rows: dict[str, Any] = {
-            name: as_numbers(name, value)[None]
-            for name, value in fields.items()
-            if name in PER_STEP_FIELDS and value is not None
-        }
-        return self.chunk(Rollout(**{"rewards": None, **fields, **rows}))
+        for name in fields.keys() - _INPUTS:
+            raise InvalidRolloutError(
+                name, f"is not a field of a step; those are {sorted(_INPUTS)}"
+            )
+        rows = dict(fields)
+        for name, value in fields.items():
+            if name in _PER_STEP and value is not None:
+                array = as_numbers(name, value)
+                rows[name] = array if _PER_STEP[name].scalar and not array.ndim else array[None]
+        return self.chunk(Rollout(**rows))
 
     def flush(self, last_values: ArrayLike | None) -> Flush:
         return Flush(flush_request(self._checks.check_last_values(last_values)))
 
     def start_request(self, resume: bytes, limits: MessageLimits) -> bytes:
         """Call only once there has been a chunk."""
-        return resuming(self._start, resume) if resume else self._start
+        assert self._first is not None
+        return start_request(self._first, self._checks.lookahead, resume, limits.revision)
 
     def read(self, response: bytes) -> Reply:
-        try:
-            return Reply(*read_chunk_response(response), None)
-        except InvalidRolloutError as error:
-            return Reply([], 0, b"", error)
+        return read_reply(response)

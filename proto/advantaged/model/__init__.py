@@ -11,33 +11,40 @@ from advantaged.model.errors import (
 )
 from advantaged.model.estimators import (
     GAE,
+    GDPO,
     GRPO,
     RLOO,
     TD,
+    UPGO,
     Estimator,
     MonteCarlo,
     NStep,
+    Retrace,
     TotalReward,
     VTrace,
 )
 from advantaged.model.moments import Moments
-from advantaged.model.result import Result
+from advantaged.model.result import GroupStats, Result
 from advantaged.model.rollout import Rollout
 
 __all__ = [
     "GAE",
+    "GDPO",
     "GRPO",
     "RLOO",
     "TD",
+    "UPGO",
     "AdvantagedError",
     "AuthenticationError",
     "Estimator",
+    "GroupStats",
     "InvalidRolloutError",
     "Moments",
     "MonteCarlo",
     "NStep",
     "NonFiniteError",
     "Result",
+    "Retrace",
     "Rollout",
     "ServerTooOldError",
     "TooLargeError",

@@ -6,12 +6,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from advantaged.model.errors import InvalidRolloutError
+from advantaged.model.errors import InvalidRolloutError, NonFiniteError
 
 Array: TypeAlias = NDArray[Any]
 ArrayLike: TypeAlias = Any
 """A NumPy or JAX array, a torch tensor, a number, or nested lists of them."""
 DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
 
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
@@ -58,6 +59,11 @@ def float_dtype(array: Array) -> DType:
     return FLOAT64 if array.dtype.kind == "f" and array.itemsize >= 8 else FLOAT32
 
 
+def is_single(array: Array) -> bool:
+    """Whether the numbers have been rounded to float32 or narrower. Integers are exact."""
+    return array.dtype.kind == "f" and array.itemsize < 8
+
+
 def as_floats(field: str, value: ArrayLike, dtype: DType) -> Array:
     if type(value) is np.ndarray and value.dtype is dtype:
         return value
@@ -80,11 +86,31 @@ def as_flags(field: str, value: ArrayLike) -> Array:
     return flags
 
 
+def as_counts(field: str, value: ArrayLike) -> Array:
+    """Whole numbers from 0, as int64. Flags stay as they are."""
+    array = as_numbers(field, value)
+    if array.dtype == BOOL:
+        return array
+    with np.errstate(all="ignore"):
+        counts = array.astype(np.int64, copy=False)
+        if (bad := (counts != array) | (counts < 0) | (counts >= 2**32)).any():
+            index = first_index(bad)
+            problem = f"is {array[index]}; a count is a whole number, from 0 and below 2**32"
+            raise InvalidRolloutError(field, problem, index)
+    return counts
+
+
+def as_switch(field: str, value: ArrayLike) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise InvalidRolloutError(field, "must be True or False")
+    return bool(value)
+
+
 def as_ids(field: str, value: ArrayLike) -> Array:
-    """Group ids, as int64 or as an object array of integers and strings."""
+    """Ids, as int64 or as an object array of integers and strings."""
     # A list goes through objects, since NumPy would make 1 and "1" one string.
     array = np.array(_plain(value), object) if isinstance(value, list | tuple) else _to_numpy(value)
-    if array.dtype.kind in "biu":
+    if array.dtype.kind in "bi" or (array.dtype.kind == "u" and array.max(initial=0) < 2**63):
         return array.astype(np.int64, copy=False)
     ids = np.empty(array.size, object)
     for i, item in enumerate(_plain(array.ravel().tolist())):
@@ -111,6 +137,12 @@ def id_codes(ids: Array) -> Array:
         return np.array([codes.setdefault(item, len(codes)) for item in ids], np.int64)
     _, first, inverse = np.unique(ids, return_index=True, return_inverse=True)
     return np.argsort(np.argsort(first))[inverse]
+
+
+def require_finite(field: str, array: Array, used: Array) -> None:
+    if (bad := ~np.isfinite(array) & used).any():
+        index = first_index(bad)
+        raise NonFiniteError(field, f"is {array[index]}; it must be finite", index)
 
 
 def first_index(flags: Array) -> tuple[int, ...]:

@@ -1,42 +1,41 @@
-"""A checked rollout in one of two plain forms, and the answer to it in the same form."""
+"""Checked inputs in a plain form, and the answer to them in the same form."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from advantaged.model.arrays import Array, DType, snapshot
+from advantaged.model.arrays import FLOAT64, Array, DType, Shape, snapshot
 from advantaged.model.estimators import Estimator
-from advantaged.model.layout import Layout
 from advantaged.model.moments import Moments
-from advantaged.model.result import Result, standardize
+from advantaged.model.result import GroupStats, standardize
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Batch:
     """Trajectories whose shapes, dtypes and flags are known to be right.
 
-    Per-step arrays are rows, [T, N], or, with `lengths`, packed end to end in one vector. The
-    estimator's arrays broadcast against them. All may be views of the caller's memory.
+    Per-step arrays are rows, [T, N], or, with `lengths`, packed end to end in one vector. They may
+    be views of the caller's memory. An error about a batch is indexed (step, trajectory) or
+    (trajectory,).
     """
 
+    inputs: type
+    """The class that declares its fields: Rollout or PackedResponses."""
     per_step: dict[str, Array]
     per_trajectory: dict[str, Array]
-    lengths: Array | None
-    autoreset: str | None
+    """Beside the fields, these two hold the estimator's settings that are arrays."""
+    options: dict[str, Any]
+    """Those that are stated."""
     estimator: Estimator
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.per_step["rewards"].shape
+    shape: Shape
+    dtype: DType
+    """Of the answer."""
+    lengths: Array | None = None
 
     @property
     def size(self) -> int:
-        return self.per_step["rewards"].size
-
-    @property
-    def dtype(self) -> DType:
-        return self.per_step["rewards"].dtype
+        return self.shape[0] * self.shape[1] if self.lengths is None else self.shape[0]
 
     @property
     def trajectories(self) -> int:
@@ -44,46 +43,50 @@ class Batch:
 
     @property
     def nbytes(self) -> int:
-        return sum(a.nbytes for a in (*self.per_step.values(), *self.per_trajectory.values()))
+        return sum([a.nbytes for a in (*self.per_step.values(), *self.per_trajectory.values())])
 
-    @cached_property
     def offsets(self) -> Array:
         """Where each trajectory starts once packed, and then where the last one ends."""
         if self.lengths is None:
             return np.arange(self.trajectories + 1) * self.shape[0]
         return np.concatenate([[0], np.cumsum(self.lengths)])
 
-    def coordinates(self, flat_index: int) -> tuple[int, int]:
-        """The step and trajectory of an entry of a per-step array."""
+    def coordinates(self, flat_index: Any) -> tuple[Any, Any]:
+        """The step and trajectory of one or more entries of a per-step array."""
         if self.lengths is None:
-            return divmod(flat_index, self.shape[1])
-        trajectory = int(np.searchsorted(self.offsets, flat_index, "right")) - 1
-        return flat_index - int(self.offsets[trajectory]), trajectory
+            return flat_index // self.shape[1], flat_index % self.shape[1]
+        offsets = self.offsets()
+        trajectory = offsets.searchsorted(flat_index, "right") - 1
+        return flat_index - offsets[trajectory], trajectory
 
-    def pack(self, setting: Array) -> Array:
-        """One of the estimator's arrays, as the packed form has it."""
-        return np.broadcast_to(setting, self.shape).T.ravel()
+    def sums(self, per_step: Array) -> Array:
+        """The float64 sum over each trajectory."""
+        if self.lengths is None:
+            return np.asarray(per_step.sum(axis=0, dtype=FLOAT64))
+        sums, present = np.zeros(self.trajectories), self.lengths > 0
+        sums[present] = np.add.reduceat(per_step, self.offsets()[:-1][present], dtype=FLOAT64)
+        return sums
+
+    def spread(self, per_trajectory: Array) -> Array:
+        """Each trajectory's entry at each of its steps."""
+        if self.lengths is None:
+            return np.tile(per_trajectory, (self.shape[0], 1))
+        return np.repeat(per_trajectory, self.lengths)
 
     def packed(self) -> "Batch":
         if self.lengths is not None:
             return self
-        return Batch(
-            {name: array.T.ravel() for name, array in self.per_step.items()},
-            self.per_trajectory,
-            np.full(self.shape[1], self.shape[0]),
-            self.autoreset,
-            self.estimator.with_arrays(lambda _, array: self.pack(array)),
+        return replace(
+            self,
+            per_step={name: array.T.ravel() for name, array in self.per_step.items()},
+            shape=(self.size,),
+            lengths=np.full(self.shape[1], self.shape[0]),
         )
 
-    def copy(self) -> "Batch":
-        """A batch that no longer depends on the caller's memory."""
-        return Batch(
-            {name: snapshot(array) for name, array in self.per_step.items()},
-            {name: snapshot(array) for name, array in self.per_trajectory.items()},
-            self.lengths,
-            self.autoreset,
-            self.estimator,
-        )
+    def detach(self) -> None:
+        """Stop depending on the caller's memory."""
+        self.per_step = {name: snapshot(array) for name, array in self.per_step.items()}
+        self.per_trajectory = {name: snapshot(a) for name, a in self.per_trajectory.items()}
 
 
 @dataclass(eq=False, slots=True)
@@ -96,39 +99,30 @@ class Estimate:
     mask: Array | None
     """None stands for all True."""
     moments: Moments
+    groups: GroupStats | None = None
 
     @classmethod
     def empty(cls, batch: Batch) -> "Estimate":
         """The answer to a batch with no steps."""
-        nothing = np.empty(batch.shape, batch.dtype)
-        return cls(nothing, nothing.copy(), None, Moments())
+        nothing, groups = np.empty(batch.shape, batch.dtype), None
+        if "groups" in batch.per_trajectory:
+            groups = GroupStats(*(np.empty(0, dtype) for dtype in (float, float, int, bool)))
+        return cls(nothing, nothing.copy(), None, Moments(), groups)
 
-    def copy(self) -> "Estimate":
-        """The same with writable numbers of its own."""
+    def writable(self) -> "Estimate":
+        """The same with numbers of its own, where they were views of a message."""
         returns = None if self.returns is None else self.returns.copy()
-        return Estimate(self.advantages.copy(), returns, self.mask, self.moments)
+        return Estimate(self.advantages.copy(), returns, self.mask, self.moments, self.groups)
 
-    def complete(self, values: Array | None, normalize: bool = False) -> Result:
-        """Derive the rest. The result takes over the arrays."""
-        advantages, returns, mask = self.advantages, self.returns, self.mask
-        if returns is None:
+    def complete(self, values: Array | None, normalize: bool) -> None:
+        """Derive the returns, and then normalize the advantages in place if asked to."""
+        advantages, mask = self.advantages, self.mask
+        if self.returns is None:
             assert values is not None
             if mask is None:
-                returns = advantages + values
+                self.returns = advantages + values
             else:  # Masked values may be anything.
-                returns = np.add(advantages, values, out=np.zeros_like(advantages), where=mask)
+                self.returns = np.where(mask, values, 0)
+                self.returns += advantages
         if normalize:
             standardize(advantages, mask, self.moments)
-        if mask is None:
-            mask = np.empty(advantages.shape, bool)
-            mask.fill(True)
-        return Result(advantages, returns, mask, self.moments, 0, normalize)
-
-    def result(self, layout: Layout, values: Array | None, normalize: bool = False) -> Result:
-        """The whole answer in the caller's shape."""
-        result = self.complete(values, normalize)
-        result.advantages = layout.restore(result.advantages)
-        result.returns = layout.restore(result.returns)
-        result.mask = layout.restore(result.mask)
-        result.time_axis = layout.time_axis
-        return result

@@ -1,17 +1,18 @@
 """The checks that tie the chunks of a continuing rollout together."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from advantaged.model.arrange.axes import Axes
+from advantaged.model.arrange.joins import require_alike
 from advantaged.model.arrays import FLOAT64, Array, ArrayLike, as_floats
 from advantaged.model.batch import Batch
-from advantaged.model.bundle import require_alike
-from advantaged.model.checks import check, require_constant_in_time, require_estimator
+from advantaged.model.calls import as_plain_rollout, require_constant_in_time, require_rollout
+from advantaged.model.checks import check_rollout
 from advantaged.model.errors import InvalidRolloutError
-from advantaged.model.estimators import Estimator, as_count
-from advantaged.model.layout import Layout
+from advantaged.model.estimators import Estimator, as_count, require_estimator
 from advantaged.model.rollout import Rollout
 
 
@@ -35,31 +36,36 @@ class ChunkChecks:
         if shape.size and (shape.ndim > 1 or shape.dtype.kind not in "iu" or shape.min() < 0):
             raise InvalidRolloutError("batch_shape", "must be a tuple of sizes, such as (8,)")
         self.estimator = estimator
-        self.row = Layout.of((1, *shape.tolist()), 0)
+        self.row = Axes.of((1, *shape.tolist()), 0)
         self.lookahead = None if lookahead is None else as_count("lookahead", lookahead)
-        self.autoreset = autoreset
-        self._has_values: bool | None = None
+        self._options: dict[str, Any] = {"autoreset": autoreset} if autoreset else {}
+        self._first_fields: set[str] = set()
 
-    def check(self, chunk: Rollout) -> tuple[Batch, Layout]:
-        """The chunk as rows."""
-        if self.autoreset and isinstance(chunk, Rollout) and chunk.autoreset is None:
-            chunk = replace(chunk, autoreset=self.autoreset)
-        batch, layout = check(chunk, self.estimator, packed=False, continued=bool(self.autoreset))
-        if layout.batch_shape != self.row.batch_shape:
+    def check(self, chunk: Rollout) -> tuple[Batch, Axes]:
+        """The chunk as rows of its own. A refusal changes nothing."""
+        require_rollout(chunk)
+        if chunk.responses is not None:
+            chunk = as_plain_rollout(chunk)
+        batch, axes = check_rollout(chunk, self.estimator, packed=False, earlier=self._options)
+        if axes.batch_shape != self.row.batch_shape:
             raise InvalidRolloutError(
                 "rewards",
-                f"has shape {list(layout.shape)}, which is not a time axis beside the stream's "
+                f"has shape {list(axes.shape)}, which is not a time axis beside the stream's "
                 f"batch_shape {list(self.row.batch_shape)}",
             )
-        require_constant_in_time(self.estimator, layout.time_axis)
-        if self._has_values is None:
-            self._has_values = "values" in batch.per_step
-        require_alike(batch, self._has_values, self.autoreset)
-        self.autoreset = batch.autoreset
-        return batch, layout
+        require_constant_in_time(batch)
+        first_fields = self._first_fields or {*batch.per_step, *batch.per_trajectory}
+        require_alike(batch, first_fields, self._options)
+        self._first_fields, self._options = first_fields, batch.options
+        batch.detach()
+        return batch, axes
 
     def check_last_values(self, last_values: ArrayLike | None) -> Array | None:
         """The argument of a flush as a vector."""
         if last_values is None:
             return None
-        return self.row.checked_batch("last_values", as_floats("last_values", last_values, FLOAT64))
+        if "next_values" in self._first_fields:
+            problem = "is given beside the chunks' next_values, which take its place; call flush()"
+            raise InvalidRolloutError("last_values", problem)
+        array = as_floats("last_values", last_values, FLOAT64)
+        return self.row.per_trajectory("last_values", array, scalar=True).copy()

@@ -50,9 +50,9 @@ class InvalidRolloutError(AdvantagedError, ValueError):
         prefix = "" if self.position is None else f"{self._unit} {self.position}: "
         return f"{prefix}{self.field}{list(self.index) or ''} {self.problem}"
 
-    def at(self, index: Iterable[int]) -> Self:
+    def at(self, index: Iterable[int], field: str | None = None) -> Self:
         """The same error in other coordinates."""
-        return type(self)(self.field, self.problem, index, self.position, self._unit)
+        return type(self)(field or self.field, self.problem, index, self.position, self._unit)
 
     def within(self, position: int, unit: str = "rollout") -> Self:
         """The same error, naming which of many inputs it is about."""

@@ -1,15 +1,22 @@
 """Estimator settings. δ_t = r_t + γ W_t − V_t, where W_t is the value that t bootstraps from."""
 
-import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from advantaged.model.arrays import FLOAT64, Array, ArrayLike, as_floats, as_numbers, first_index
+from advantaged.model.arrays import (
+    FLOAT64,
+    Array,
+    ArrayLike,
+    as_floats,
+    as_numbers,
+    as_switch,
+    first_index,
+)
 from advantaged.model.errors import InvalidRolloutError
 
 MAX_COUNT = 2**32 - 1
@@ -17,6 +24,8 @@ MAX_COUNT = 2**32 - 1
 
 
 def _fraction(field: str, value: ArrayLike) -> float | Array:
+    if type(value) is float and 0 <= value <= 1:
+        return value
     array = as_floats(field, value, FLOAT64)
     inside = (array >= 0) & (array <= 1)
     if not inside.all():
@@ -39,19 +48,40 @@ def as_count(field: str, value: ArrayLike) -> int:
     return min(int(array), MAX_COUNT)
 
 
-def _switch(field: str, value: ArrayLike) -> bool:
-    if not isinstance(value, int | np.bool_) or value not in (0, 1):
-        raise InvalidRolloutError(field, "must be True or False")
-    return bool(value)
+def _eps(field: str, value: ArrayLike) -> float:
+    array = as_numbers(field, value)
+    if array.ndim or not 0 <= array < math.inf:
+        raise InvalidRolloutError(field, "must be one finite number, at least 0")
+    return float(array)
 
 
-_CHECKS: dict[str, Callable[[str, ArrayLike], Any]] = {
-    **dict.fromkeys(("gamma", "lam", "value_lam"), _fraction),
+_Check = Callable[[str, ArrayLike], Any]
+
+
+def _one_of(*words: str | None, otherwise: _Check | None = None, named: str = "") -> _Check:
+    def check(field: str, value: ArrayLike) -> Any:
+        is_word = value is None or isinstance(value, str)
+        if is_word and value in words:
+            return value
+        if is_word or otherwise is None:
+            choices = ", ".join(filter(None, [named, *map(repr, words)]))
+            raise InvalidRolloutError(field, f"must be {choices}, not {value!r:.40}")
+        return otherwise(field, value)
+
+    return check
+
+
+_CHECKS: dict[str, _Check] = {
+    **dict.fromkeys(("gamma", "lam"), _fraction),
     **dict.fromkeys(("rho_clip", "c_clip", "pg_rho_clip"), _clip),
-    **dict.fromkeys(("n", "group_size"), as_count),
-    "scale": _switch,
+    "value_lam": _one_of(None, otherwise=_fraction, named="a number in [0, 1]"),
+    "n": as_count,
+    "baseline": _one_of("mean", "others", "length"),
+    "scale": _one_of("batch", "mean", "others", otherwise=as_switch, named="True or False"),
+    "group_size": _one_of("any", None, otherwise=as_count, named="a whole number"),
+    "eps": _eps,
+    "drop_ties": as_switch,
 }
-_OPTIONAL = ("value_lam", "group_size")
 
 
 def _largest(fraction: ArrayLike) -> float:
@@ -75,8 +105,7 @@ class Estimator:
 
     def __post_init__(self) -> None:
         for name in filter(_CHECKS.__contains__, self.__dataclass_fields__):
-            if (value := getattr(self, name)) is not None or name not in _OPTIONAL:
-                object.__setattr__(self, name, _CHECKS[name](name, value))
+            object.__setattr__(self, name, _CHECKS[name](name, getattr(self, name)))
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and all(
@@ -94,15 +123,6 @@ class Estimator:
     def arrays(self) -> dict[str, Array]:
         """The settings that are arrays."""
         return {k: v for k, v in self.settings.items() if isinstance(v, np.ndarray)}
-
-    def with_arrays(self, change: Callable[[str, Array], Array]) -> Self:
-        """A copy whose array settings are rearranged by `change`."""
-        if not self.arrays:
-            return self
-        other = copy.copy(self)
-        arrays = {name: change(name, array) for name, array in self.arrays.items()}
-        vars(other).update(arrays, arrays=arrays, settings=self.settings | arrays)
-        return other
 
     @cached_property
     def decay(self) -> float:
@@ -147,7 +167,7 @@ class TD(Estimator):
 
 @dataclass(frozen=True, eq=False)
 class NStep(Estimator):
-    """A_t = Σ_{l<n} γ^l δ_{t+l}. `returns` is the n-step return. `n` is required."""
+    """A_t = Σ_{l<n} γ^l r_{t+l} + γ^n W_{t+n−1} − V_t. `returns` is A + V. `n` is required."""
 
     gamma: ArrayLike = 0.99
     n: int = 0
@@ -204,23 +224,96 @@ class VTrace(Estimator):
 
 
 @dataclass(frozen=True, eq=False)
-class GRPO(Estimator):
-    """A = (S − group mean) / (group std + 1e-6), S the trajectory's reward sum.
+class Retrace(Estimator):
+    """A_t = δ_t + γλ min(1, ρ_{t+1}) A_{t+1} (Munos et al., 2016). `returns` is A + Q.
 
-    `scale=False` leaves out the division (Dr. GRPO). With `group_size`, a group of another size
-    is refused. `returns` is S.
+    `values` is Q(s_t, a_t), `next_values` is the mean of Q(s_{t+1}, ·) under π, and ρ is
+    exp(`log_ratios`).
+    """
+
+    needs = ("values", "next_values", "log_ratios")
+    gamma: ArrayLike = 0.99
+    lam: ArrayLike = 1.0
+
+    @cached_property
+    def decay(self) -> float:
+        return _largest(self.gamma) * _largest(self.lam)
+
+
+@dataclass(frozen=True, eq=False)
+class UPGO(Estimator):
+    """A_t = δ_t + γ A_{t+1} if δ_{t+1} ≥ 0, else δ_t (Vinyals et al., 2019). `returns` is A + V."""
+
+    gamma: ArrayLike = 0.99
+
+    @cached_property
+    def decay(self) -> float:
+        return _largest(self.gamma)
+
+
+class GroupEstimator(Estimator):
+    """Compares each trajectory's score S with those that share its id in `groups`.
+
+    `returns` is S. Tied scores give exact zeros, and `drop_ties` takes their groups out of the
+    result. With a number for `group_size`, a group of another size is refused. With None, a call in
+    which no two trajectories share an id is refused. "any" checks nothing.
     """
 
     needs = ("groups",)
     uses_baseline = streams = False
-    scale: bool = True
-    group_size: int | None = None
+    group_size: int | Literal["any"] | None
+    drop_ties: bool
 
 
 @dataclass(frozen=True, eq=False)
-class RLOO(Estimator):
-    """A = S − the mean of the group's other scores. `returns` is S, the reward sum."""
+class GRPO(GroupEstimator):
+    """A = (S − baseline) / scale (Shao et al., 2024).
 
-    needs = ("groups",)
-    uses_baseline = streams = False
-    group_size: int | None = None
+    `baseline` is the group's "mean", that of its "others", or its mean weighted by "length".
+    `scale` is the group's std + `eps` (True), 1 (False), the std of the whole "batch" + `eps`, the
+    group's "mean", or the std of its "others" + `eps`.
+    """
+
+    scale: bool | Literal["batch", "mean", "others"] = True
+    group_size: int | Literal["any"] | None = None
+    _: KW_ONLY
+    baseline: Literal["mean", "others", "length"] = "mean"
+    eps: float = 1e-6
+    drop_ties: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class RLOO(GroupEstimator):
+    """A = S − the mean of the group's other scores (Ahmadian et al., 2024)."""
+
+    group_size: int | Literal["any"] | None = None
+    _: KW_ONLY
+    drop_ties: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class GDPO(GroupEstimator):
+    """A = Σ_k w_k A_k, where A_k is what GRPO gives for reward function k alone."""
+
+    group_size: int | Literal["any"] | None = None
+    _: KW_ONLY
+    eps: float = 1e-6
+    drop_ties: bool = False
+
+
+ESTIMATORS: tuple[type[Estimator], ...] = (
+    *(GAE, TD, NStep, MonteCarlo, TotalReward, VTrace, Retrace, UPGO),
+    *(GRPO, RLOO, GDPO),
+)
+
+
+def require_estimator(estimator: object) -> None:
+    if type(estimator) in ESTIMATORS:
+        return
+    if isinstance(estimator, ESTIMATORS):
+        problem = (
+            f"is a {type(estimator).__name__:.60}, a subclass, whose own fields and code cannot be "
+            "honoured; pass the built-in class itself, from a function if you want other defaults"
+        )
+        raise InvalidRolloutError("estimator", problem)
+    raise InvalidRolloutError("estimator", f"is {estimator!r:.60}; pass one such as GAE()")

@@ -49,9 +49,17 @@ class Moments:
         return cls(count, mean, m2, minimum, maximum)
 
     @classmethod
-    def of(cls, numbers: Array) -> Self:
-        """The moments of an array. `m2` is finite only if every number is."""
-        flat = numbers.reshape(-1)
+    def of(cls, numbers: Array, counts: Array | None = None) -> Self:
+        """The moments of an array, each entry taken `counts` times. Flags will do for those.
+
+        `m2` is finite only if every number that counts is.
+        """
+        if counts is None:
+            flat = numbers.reshape(-1)
+        elif counts.dtype.kind == "b":
+            flat = numbers[counts]
+        else:
+            return cls.of_slices(numbers.ravel(), counts.ravel(), np.array([0, numbers.size]))[0]
         count = flat.size
         if not count:
             return cls()
@@ -67,23 +75,24 @@ class Moments:
         return cls(count, mean, m2, minimum, maximum)
 
     @classmethod
-    def of_runs(cls, numbers: Array, counts: Array) -> list[Self]:
-        """The moments of each run of a vector, given the runs' lengths."""
-        sizes = counts[counts > 0]
-        starts = np.cumsum(sizes) - sizes
-        wide = numbers.astype(FLOAT64)
-        means = np.add.reduceat(wide, starts) / sizes
-        wide -= np.repeat(means, sizes)
-        wide *= wide
-        columns = (
-            sizes,
-            means,
-            np.add.reduceat(wide, starts),
-            np.minimum.reduceat(numbers, starts),
-            np.maximum.reduceat(numbers, starts),
+    def of_slices(cls, numbers: Array, counts: Array | None, offsets: Array) -> list[Self]:
+        """The same for each slice of a vector between two successive `offsets`."""
+        weights = np.ones(len(numbers), np.int64) if counts is None else counts.astype(np.int64)
+        kept = np.flatnonzero(weights)
+        wide, weights, offsets = (
+            numbers[kept].astype(FLOAT64),
+            weights[kept],
+            kept.searchsorted(offsets),
         )
+        sizes = np.diff(offsets)
+        starts = offsets[:-1][sizes > 0]
+        minima, maxima = np.minimum.reduceat(wide, starts), np.maximum.reduceat(wide, starts)
+        totals = np.add.reduceat(weights, starts)
+        means = (np.add.reduceat(wide * weights, starts) / totals).clip(minima, maxima)
+        wide -= np.repeat(means, sizes[sizes > 0])
+        columns = totals, means, np.add.reduceat(wide * wide * weights, starts), minima, maxima
         filled = map(cls, *(column.tolist() for column in columns))
-        return [next(filled) if count else cls() for count in counts.tolist()]
+        return [next(filled) if size else cls() for size in sizes.tolist()]
 
 
 def _sums(flat: Array, centre: float) -> tuple[float, float]:

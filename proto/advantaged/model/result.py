@@ -1,6 +1,6 @@
 """What a call returns."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -12,10 +12,27 @@ from advantaged.model.moments import Moments
 
 
 @dataclass(eq=False, slots=True)
+class GroupStats:
+    """For each entry of `groups`, the statistics of its group."""
+
+    mean: Array
+    """Of the weighted scores; NaN if there are none."""
+    std: Array
+    """Of the same, with ddof 1; NaN if there are fewer than two."""
+    size: Array
+    """The trajectories that were sent, scored or not."""
+    tied: Array
+    """The scores are equal to within rounding, so the group's advantages are 0."""
+
+    def map(self, change: Callable[[Array], Array]) -> "GroupStats":
+        return GroupStats(*map(change, (self.mean, self.std, self.size, self.tied)))
+
+
+@dataclass(eq=False, slots=True)
 class Result:
     """Advantages and value targets, shaped like `rewards` and 0 wherever `mask` is False.
 
-    `moments` describes the valid advantages before any normalization.
+    `moments` describes the advantages where `mask` is True, before any normalization.
     """
 
     advantages: Array
@@ -24,6 +41,8 @@ class Result:
     moments: Moments
     time_axis: int = 0
     is_normalized: bool = False
+    groups: GroupStats | None = None
+    """Set by GRPO, RLOO and GDPO."""
 
     def normalized(self, moments: Moments | None = None) -> Self:
         """A new result with (A − mean) / (std + 1e-8), by its own moments or by merged ones."""

@@ -1338,7 +1338,7 @@ class ComputeStreamRequest(google.protobuf.message.Message):
     def requests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """In place of all other fields: up to 1024 serialized ComputeStreamRequests that were waiting to
         be sent, none of which has this field or `part`. Each is answered as if it had come alone, but
-        together they may have at most `max_request_steps` steps.
+        may have at most 262,144 steps.
         """
 
     @property

@@ -1,62 +1,72 @@
-"""Estimator settings on the wire. A setting and its message field share a name."""
+"""Estimator settings on the wire.
+
+An estimator's message has its class's name, and a setting has its field's name. Where a number may
+also be an array or a word, those go in fields that end in `_array` and `_option`.
+"""
 
 from typing import Any
 
-from advantaged.model import (
-    GAE,
-    GRPO,
-    RLOO,
-    TD,
-    Estimator,
-    InvalidRolloutError,
-    MonteCarlo,
-    NStep,
-    TotalReward,
-    VTrace,
-)
+from advantaged.model import Estimator, InvalidRolloutError
+from advantaged.model.batch import Batch
+from advantaged.model.estimators import ESTIMATORS
+from advantaged.model.responses import PackedResponses
 from advantaged.v1 import advantage_pb2 as pb
+from advantaged.wire.choices import read_choice, write_choice
 from advantaged.wire.frames import Fields, Plan
 from advantaged.wire.tensors import TensorReader, TensorWriter
 
-KINDS: dict[str, type[Estimator]] = {
-    "gae": GAE,
-    "td": TD,
-    "n_step": NStep,
-    "monte_carlo": MonteCarlo,
-    "total_reward": TotalReward,
-    "v_trace": VTrace,
-    "grpo": GRPO,
-    "rloo": RLOO,
+_BY_NAME = {kind.__name__.lower(): kind for kind in ESTIMATORS}
+_MESSAGES: dict[type[Estimator], Any] = {
+    _BY_NAME[field.name.replace("_", "")]: field for field in pb.Estimator.DESCRIPTOR.fields
 }
-_NAMES = {kind: name for name, kind in KINDS.items()}
+KINDS: dict[str, type[Estimator]] = {field.name: kind for kind, field in _MESSAGES.items()}
 
 
-def write_estimator(estimator: Estimator, tensors: TensorWriter) -> Fields:
-    name = next(_NAMES[kind] for kind in type(estimator).__mro__ if kind in _NAMES)
-    settings = [
-        (f"{field}_array", tensors.write(value)) if field in estimator.arrays else (field, value)
-        for field, value in estimator.settings.items()
-    ]
-    return Fields([(name, Fields(settings))])
+def write_estimator(batch: Batch, tensors: TensorWriter) -> Fields:
+    """A setting that has its default is left out, so that a server need not know it."""
+    kind = type(batch.estimator)
+    settings: list[tuple[str, object]] = []
+    for name, value in batch.estimator.settings.items():
+        if name in batch.estimator.arrays:
+            settings.append((f"{name}_array", tensors.write(_setting_array(batch, name))))
+        elif value == getattr(kind, name):
+            continue
+        elif isinstance(value, str):
+            is_enum = _MESSAGES[kind].message_type.fields_by_name[name].enum_type
+            settings.append((name if is_enum else f"{name}_option", write_choice(name, value)))
+        else:
+            settings.append((name, value))
+    return Fields([(_MESSAGES[kind].name, Fields(settings))])
+
+
+def _setting_array(batch: Batch, name: str) -> Any:
+    if name in batch.per_step:
+        return batch.per_step[name]
+    per_trajectory = batch.per_trajectory[name]
+    if batch.lengths is None:
+        return per_trajectory[None]
+    if batch.inputs is PackedResponses:
+        return per_trajectory[:, None]
+    return batch.spread(per_trajectory)
 
 
 def plan_estimator(message: pb.Estimator, tensors: TensorReader) -> Plan[Estimator]:
-    name = message.WhichOneof("kind")
-    if name is None:
-        raise InvalidRolloutError("estimator", f"is missing or unknown; set one of {[*KINDS]}")
-    scalars: dict[str, Any] = {}
+    kind = message.WhichOneof("kind")
+    if kind is None:
+        raise InvalidRolloutError("estimator", f"is missing; set one of {[*KINDS]}")
+    settings: dict[str, Any] = {}
     arrays = {}
-    for descriptor, value in getattr(message, name).ListFields():
+    for field, value in getattr(message, kind).ListFields():
+        name = field.name.removesuffix("_array").removesuffix("_option")
+        if name in settings:
+            raise InvalidRolloutError(name, f"is set together with {field.name}; set one")
         if isinstance(value, pb.Tensor):
-            field = descriptor.name.removesuffix("_array")
-            arrays[field] = tensors.plan(field, value, scalar=True)
+            arrays[name] = tensors.plan(name, value, scalar=True)
         else:
-            scalars[descriptor.name] = value
-    for field in arrays.keys() & scalars.keys():
-        raise InvalidRolloutError(field, f"is set together with {field}_array; set one")
+            settings[name] = read_choice(name, field, value) if field.enum_type else value
     if arrays:
-        return lambda payload: KINDS[name](
-            **scalars, **{k: read(payload) for k, read in arrays.items()}
+        return lambda payload: KINDS[kind](
+            **settings, **{name: read(payload) for name, read in arrays.items()}
         )
-    estimator = KINDS[name](**scalars)
+    estimator = KINDS[kind](**settings)
     return lambda _: estimator

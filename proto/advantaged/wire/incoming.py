@@ -1,23 +1,25 @@
 """The requests that a server reads."""
 
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
 from advantaged.model import Estimator, InvalidRolloutError, Rollout
-from advantaged.model.arrays import Array
-from advantaged.model.layout import Shape
+from advantaged.model.arrays import Array, Shape
+from advantaged.model.responses import PackedResponses
 from advantaged.v1 import advantage_pb2 as pb
 from advantaged.wire.estimators import plan_estimator
 from advantaged.wire.frames import Decoder, Plan
+from advantaged.wire.inputs import plan_inputs
 from advantaged.wire.protocol import MAX_SEQUENCE_REQUESTS
-from advantaged.wire.rollouts import plan_rollout
+from advantaged.wire.revisions import new_field
 from advantaged.wire.tensors import Style, TensorReader
 
 
 class BatchRequest(NamedTuple):
     estimator: Estimator
-    rollout: Rollout
-    lengths: Array | None
+    inputs: tuple[Rollout | PackedResponses, Array | None]
+    """With their lengths."""
     normalize: bool
     style: Style
 
@@ -28,6 +30,7 @@ class Start(NamedTuple):
     lookahead: int | None
     compact: bool
     resume_state: bytes
+    resume_schedule: int
 
 
 class Chunk(NamedTuple):
@@ -40,14 +43,16 @@ class Flush(NamedTuple):
 
 
 class RequestSequence(NamedTuple):
-    requests: list[memoryview]
+    """Serialized requests that share a message."""
+
+    requests: Sequence[bytes | memoryview]
 
 
 Continuing = Start | Chunk | Flush | RequestSequence | None
 
 
 @cache
-def batch_decoder(max_steps: int) -> Decoder[BatchRequest]:
+def batch_decoder(max_steps: int) -> Decoder[BatchRequest | RequestSequence]:
     return Decoder(pb.ComputeStreamRequest, partial(_plan_batch, TensorReader(max_steps)))
 
 
@@ -56,19 +61,45 @@ def continuing_decoder(max_steps: int) -> Decoder[Continuing]:
     return Decoder(pb.ContinueRolloutRequest, partial(_plan_continuing, TensorReader(max_steps)))
 
 
-def _style_of(rollout: pb.Rollout) -> Style:
-    return Style.NUMBERS if rollout.rewards.numbers else Style.DATA
+def _style_of(*tensors: pb.Tensor) -> Style:
+    return Style.NUMBERS if any(tensor.numbers for tensor in tensors) else Style.DATA
 
 
-def _plan_batch(tensors: TensorReader, request: pb.ComputeStreamRequest) -> Plan[BatchRequest]:
+def _require_known(request: pb.ComputeStreamRequest | pb.ContinueRolloutRequest, old: str) -> None:
+    """Refuse unknown fields, and new ones beside the field `old` that release 0.1.0 would read."""
+    if (field := new_field(request)) and request.HasField(old):  # type: ignore[arg-type]
+        problem = f"cannot be set beside {old}, since a 0.1.0 server would ignore it"
+        raise InvalidRolloutError(field, f"{problem}; send the rollout as strict_{old}")
+    if request.HasField("part"):
+        raise InvalidRolloutError("part", "must be the only field of a message on a stream")
+
+
+def _plan_batch(
+    tensors: TensorReader, request: pb.ComputeStreamRequest
+) -> Plan[BatchRequest | RequestSequence]:
+    _require_known(request, "rollout")
+    if request.requests:
+        if len(request.requests) > MAX_SEQUENCE_REQUESTS or len(request.ListFields()) > 1:
+            problem = f"must be the message's only field, and hold at most {MAX_SEQUENCE_REQUESTS}"
+            raise InvalidRolloutError("requests", problem)
+        sequence = RequestSequence(request.requests[:])
+        return lambda _: sequence
     estimator = plan_estimator(request.estimator, tensors)
-    rollout = plan_rollout(request.rollout, tensors)
-    normalize = request.normalize
-    style = Style.PAYLOAD if request.compact else _style_of(request.rollout)
-    return lambda payload: BatchRequest(estimator(payload), *rollout(payload), normalize, style)
+    inputs: Plan[tuple[Rollout | PackedResponses, Array | None]]
+    if request.HasField("responses"):
+        if request.HasField("strict_rollout"):
+            raise InvalidRolloutError("responses", "is set together with strict_rollout; set one")
+        inputs = plan_inputs(PackedResponses, request.responses, tensors)
+        style = _style_of(request.responses.scores, request.responses.token_rewards)
+    else:
+        rollout = request.rollout if request.HasField("rollout") else request.strict_rollout
+        inputs, style = plan_inputs(Rollout, rollout, tensors), _style_of(rollout.rewards)
+    normalize, style = request.normalize, Style.PAYLOAD if request.compact else style
+    return lambda payload: BatchRequest(estimator(payload), inputs(payload), normalize, style)
 
 
 def _plan_continuing(tensors: TensorReader, request: pb.ContinueRolloutRequest) -> Plan[Continuing]:
+    _require_known(request, "chunk")
     match request.WhichOneof("kind"):
         case "start":
             start = request.start
@@ -76,12 +107,13 @@ def _plan_continuing(tensors: TensorReader, request: pb.ContinueRolloutRequest) 
             tensors.require_within_limit("batch_shape", shape)
             estimator = plan_estimator(start.estimator, tensors)
             lookahead = start.lookahead if start.HasField("lookahead") else None
-            rest = shape, lookahead, start.compact, start.resume_state
+            rest = shape, lookahead, start.compact, start.resume_state, start.resume_schedule
             return lambda payload: Start(estimator(payload), *rest)
-        case "chunk":
-            if request.chunk.HasField("lengths"):
+        case "chunk" | "strict_chunk" as kind:
+            chunk = getattr(request, kind)
+            if chunk.HasField("lengths"):
                 raise InvalidRolloutError("lengths", "cannot be set on a chunk; use a mask")
-            rollout, style = plan_rollout(request.chunk, tensors), _style_of(request.chunk)
+            rollout, style = plan_inputs(Rollout, chunk, tensors), _style_of(chunk.rewards)
             return lambda payload: Chunk(rollout(payload)[0], style)
         case "flush" if request.flush.HasField("last_values"):
             last_values = tensors.plan("last_values", request.flush.last_values, scalar=True)
@@ -91,7 +123,10 @@ def _plan_continuing(tensors: TensorReader, request: pb.ContinueRolloutRequest) 
         case "sequence":
             parts = request.sequence.requests
             if not 0 < len(parts) <= MAX_SEQUENCE_REQUESTS or any(
-                part.dtype != pb.DTYPE_UINT8 or len(part.shape) != 1 or part.numbers
+                part.dtype != pb.DTYPE_UINT8
+                or len(part.shape) != 1
+                or part.numbers
+                or part.HasField("positions")
                 for part in parts
             ):
                 problem = f"must hold 1 to {MAX_SEQUENCE_REQUESTS} vectors of DTYPE_UINT8"

@@ -1,47 +1,60 @@
 """The messages that our clients send, and the responses that they read."""
 
-import numpy as np
+from typing import NamedTuple
 
+import numpy as np
+from google.protobuf.message import Message
+
+from advantaged.model import InvalidRolloutError, Rollout
 from advantaged.model.arrays import Array
 from advantaged.model.batch import Batch, Estimate
 from advantaged.v1 import advantage_pb2 as pb
 from advantaged.wire.estimators import write_estimator
 from advantaged.wire.frames import Decoder, Fields, Plan
+from advantaged.wire.inputs import write_inputs
 from advantaged.wire.results import plan_estimate, read_error
-from advantaged.wire.rollouts import write_batch
+from advantaged.wire.revisions import new_field, too_old
 from advantaged.wire.tensors import TensorWriter
 
 
-def batch_request(batch: Batch) -> bytes:
-    tensors = TensorWriter()
-    return tensors.frame(
+def batch_request(batch: Batch, revision: int) -> bytes:
+    """For revision 1 the batch is a plain rollout, and anything new raises ServerTooOldError."""
+    tensors, new = TensorWriter(), revision > 1
+    place = ("strict_rollout" if batch.inputs is Rollout else "responses") if new else "rollout"
+    request = tensors.frame(
         pb.ComputeStreamRequest,
-        ("rollout", write_batch(batch, tensors)),
-        ("estimator", write_estimator(batch.estimator, tensors)),
+        (place, write_inputs(batch, tensors, sparse=new)),
+        ("estimator", write_estimator(batch, tensors)),
         ("compact", True),
     )
+    if not new:
+        _require_old_batch(request)
+    return request
 
 
-def start_request(first_chunk: Batch, lookahead: int | None) -> bytes:
+def start_request(first_chunk: Batch, lookahead: int | None, resume: bytes, revision: int) -> bytes:
+    """`resume` is that of the latest reply that had one, or empty."""
     tensors = TensorWriter()
     start = {
-        "estimator": write_estimator(first_chunk.estimator, tensors),
+        "estimator": write_estimator(first_chunk, tensors),
         "batch_shape": (first_chunk.trajectories,),
         "lookahead": lookahead,
         "compact": True,
     }
-    return tensors.frame(pb.ContinueRolloutRequest, ("start", Fields(start.items())))
+    # Protobuf merges messages that are concatenated.
+    request = tensors.frame(pb.ContinueRolloutRequest, ("start", Fields(start.items()))) + resume
+    if revision == 1:
+        _require_old_continuing(request)
+    return request
 
 
-def resuming(start: bytes, resume_state: bytes) -> bytes:
-    """A start request with `resume_state` set. Protobuf merges messages that are concatenated."""
-    addition = pb.ContinueRolloutRequest(start=pb.Start(resume_state=resume_state))
-    return start + addition.SerializeToString()
-
-
-def chunk_request(chunk: Batch) -> bytes:
-    tensors = TensorWriter()
-    return tensors.frame(pb.ContinueRolloutRequest, ("chunk", write_batch(chunk, tensors)))
+def chunk_request(chunk: Batch, revision: int) -> bytes:
+    tensors, new = TensorWriter(), revision > 1
+    inputs = write_inputs(chunk, tensors, sparse=new)
+    request = tensors.frame(pb.ContinueRolloutRequest, ("strict_chunk" if new else "chunk", inputs))
+    if not new:
+        _require_old_continuing(request)
+    return request
 
 
 def flush_request(last_values: Array | None) -> bytes:
@@ -56,22 +69,41 @@ def sequence_request(requests: list[bytes]) -> bytes:
     return tensors.frame(pb.ContinueRolloutRequest, ("sequence", Fields([("requests", parts)])))
 
 
+def _plan_nothing_new(request: Message) -> Plan[None]:
+    if field := new_field(request):
+        raise too_old(field)
+    return lambda _: None
+
+
+_require_old_batch = Decoder(pb.ComputeStreamRequest, _plan_nothing_new)
+_require_old_continuing = Decoder(pb.ContinueRolloutRequest, _plan_nothing_new)
+
+
+class Reply(NamedTuple):
+    """One response of a continuing rollout."""
+
+    estimates: list[Estimate]
+    acknowledged: int
+    resume: bytes
+    """With estimates: what `start_request` needs to go on after them."""
+    error: InvalidRolloutError | None
+
+
 def _plan_batch_response(response: pb.ComputeStreamResponse) -> Plan[Estimate]:
     if response.HasField("error"):
         raise read_error(response.error)
     return plan_estimate(response.result)
 
 
-def _plan_chunk_response(
-    response: pb.ContinueRolloutResponse,
-) -> Plan[tuple[list[Estimate], int, bytes]]:
-    """The results, how many requests are acknowledged, and the state to resume from."""
+def _plan_reply(response: pb.ContinueRolloutResponse) -> Plan[Reply]:
     if response.HasField("error"):
-        raise read_error(response.error)
+        return lambda _: Reply([], 0, b"", read_error(response.error))
     plans = [plan_estimate(result) for result in response.results]
-    acknowledged, resume_state = response.acknowledged, response.resume_state
-    return lambda payload: ([read(payload) for read in plans], acknowledged, resume_state)
+    start = pb.Start(resume_state=response.resume_state, resume_schedule=response.resume_schedule)
+    resume = pb.ContinueRolloutRequest(start=start).SerializeToString() if plans else b""
+    acknowledged = response.acknowledged
+    return lambda payload: Reply([read(payload) for read in plans], acknowledged, resume, None)
 
 
 read_batch_response = Decoder(pb.ComputeStreamResponse, _plan_batch_response)
-read_chunk_response = Decoder(pb.ContinueRolloutResponse, _plan_chunk_response)
+read_reply = Decoder(pb.ContinueRolloutResponse, _plan_reply)

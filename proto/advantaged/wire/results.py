@@ -4,9 +4,16 @@ from operator import attrgetter
 
 import numpy as np
 
-from advantaged.model import InvalidRolloutError, Moments, NonFiniteError, Result, TooLargeError
+from advantaged.model import (
+    GroupStats,
+    InvalidRolloutError,
+    Moments,
+    NonFiniteError,
+    Result,
+    TooLargeError,
+)
+from advantaged.model.arrange.axes import Layout
 from advantaged.model.batch import Batch, Estimate
-from advantaged.model.layout import Layout
 from advantaged.v1 import advantage_pb2 as pb
 from advantaged.wire.frames import Fields, Plan
 from advantaged.wire.tensors import Style, TensorReader, TensorWriter
@@ -19,6 +26,7 @@ _REASONS = {
 _ERRORS = {reason: kind for kind, reason in _REASONS.items()}
 _MOMENTS = ("count", "mean", "m2", "minimum", "maximum")
 _moments_numbers = attrgetter(*_MOMENTS)
+_GROUP_STATS = tuple(GroupStats.__dataclass_fields__)
 _TENSORS = TensorReader()
 
 
@@ -26,14 +34,19 @@ def write_result(
     estimate: Estimate, batch: Batch, layout: Layout, tensors: TensorWriter, normalize: bool = False
 ) -> Fields:
     compact = tensors.style is Style.PAYLOAD
-    source: Estimate | Result = estimate
+    whole: Estimate | Result
     if normalize or not compact:
-        source = estimate.complete(batch.per_step.get("values"), normalize)
+        whole = layout.result(estimate, batch, normalize)
+    else:
+        whole = layout.restore(estimate)
     fields = [
-        (name, tensors.write(layout.restore(array)))
+        (name, tensors.write(array))
         for name in ("advantages", "returns", "mask")
-        if (array := getattr(source, name)) is not None
+        if (array := getattr(whole, name)) is not None
     ]
+    if whole.groups is not None:
+        stats = [(name, tensors.write(getattr(whole.groups, name))) for name in _GROUP_STATS]
+        fields.append(("groups", Fields(stats)))
     numbers = _moments_numbers(estimate.moments)
     if compact:
         return Fields([*fields, ("packed_moments", tensors.write(np.array(numbers)))])
@@ -45,9 +58,13 @@ def plan_estimate(message: pb.Result) -> Plan[Estimate]:
     advantages = _TENSORS.plan("advantages", message.advantages)
     moments = _TENSORS.plan("packed_moments", message.packed_moments)
     returns, mask = (
-        _TENSORS.plan(name, getattr(message, name)) if message.HasField(name) else None
+        _TENSORS.plan(name, getattr(message, name), flags=True) if message.HasField(name) else None
         for name in ("returns", "mask")
     )
+    groups = [
+        _TENSORS.plan(field.name, tensor, flags=True)
+        for field, tensor in message.groups.ListFields()
+    ]
 
     def read(payload: memoryview) -> Estimate:
         count, *rest = moments(payload).tolist()
@@ -56,6 +73,7 @@ def plan_estimate(message: pb.Result) -> Plan[Estimate]:
             returns(payload) if returns else None,
             mask(payload) if mask else None,
             Moments(int(count), *rest),
+            GroupStats(*(read_stat(payload).copy() for read_stat in groups)) if groups else None,
         )
 
     return read

@@ -6,10 +6,18 @@ from enum import Enum, auto
 
 import numpy as np
 
-from advantaged.model.arrays import BOOL, FLOAT32, FLOAT64, Array, DType, as_floats, contiguous
+from advantaged.model.arrays import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    Array,
+    DType,
+    Shape,
+    as_counts,
+    as_floats,
+    contiguous,
+)
 from advantaged.model.errors import InvalidRolloutError, TooLargeError
-from advantaged.model.layout import Shape
-from advantaged.model.rollout import STEP_FLAGS
 from advantaged.v1 import advantage_pb2 as pb
 from advantaged.wire.frames import Fields, Payload, Plan
 
@@ -28,11 +36,13 @@ _STORED: dict[int, DType] = {
 _WRITTEN = {
     FLOAT32: pb.DTYPE_FLOAT32,
     FLOAT64: pb.DTYPE_FLOAT64,
+    np.dtype(np.int32): pb.DTYPE_INT32,
     np.dtype(np.int64): pb.DTYPE_INT64,
     np.dtype(np.uint8): pb.DTYPE_UINT8,
     BOOL: pb.DTYPE_UINT8,
 }
-_FLAGS = (*STEP_FLAGS, "starts_with_reset")
+_SPARSE_FROM_SIZE = 1 << 15  # Below this, the bytes saved are not worth the calls.
+_SAMPLE = 512
 
 
 class Style(Enum):
@@ -64,6 +74,19 @@ class TensorWriter(Payload):
             elements = "payload_offset", self.add(array.astype(_STORED[code], copy=False))
         return Fields((("dtype", code), ("shape", array.shape), elements))
 
+    def write_maybe_sparse(self, array: Array) -> Fields:
+        """Only the floats that are not 0, with their positions, if they are under a quarter."""
+        if array.size < _SPARSE_FROM_SIZE or 2 * np.count_nonzero(array.flat[:_SAMPLE]) > _SAMPLE:
+            return self.write(array)
+        array = contiguous(array)
+        nonzero = array.reshape(-1).view(f"i{array.itemsize}") != 0  # As bits, -0.0 is kept.
+        if 4 * np.count_nonzero(nonzero) > array.size:
+            return self.write(array)
+        positions = nonzero.nonzero()[0]
+        dtype, _, elements = self.write(array.take(positions))
+        where = "positions", self.write(positions.astype(np.int32))
+        return Fields((dtype, ("shape", array.shape), elements, where))
+
 
 class TensorReader:
     """Plans how to read tensors. It allocates only for elements that really arrived."""
@@ -71,9 +94,43 @@ class TensorReader:
     def __init__(self, max_elements: float = math.inf) -> None:
         self._max_elements = max_elements
 
-    def plan(self, field: str, tensor: pb.Tensor, scalar: bool = False) -> Plan[Array]:
+    def plan(
+        self, field: str, tensor: pb.Tensor, scalar: bool = False, flags: bool = False
+    ) -> Plan[Array]:
         """The array is not to be written to. With `scalar`, a lone number is not a vector."""
-        code, shape = tensor.dtype, self.shape(field, tensor.shape)
+        shape = self.shape(field, tensor.shape)
+        if tensor.dtype == pb.DTYPE_BITS and not flags:
+            raise InvalidRolloutError(field, "has DTYPE_BITS, which is for flags only")
+        if tensor.HasField("positions"):
+            return self._plan_sparse(field, tensor, shape)
+        return self._plan_elements(field, tensor, shape, scalar)
+
+    def _plan_sparse(self, field: str, tensor: pb.Tensor, shape: Shape) -> Plan[Array]:
+        self.require_within_limit(field, shape)
+        given, size = tensor.positions, math.prod(shape)
+        count = tuple(given.shape) or (len(given.numbers),)
+        if len(count) != 1 or given.HasField("positions") or given.dtype == pb.DTYPE_BITS:
+            raise InvalidRolloutError(field, "has positions that are not a plain vector")
+        read_positions = self._plan_elements(field, given, count)
+        read_elements = self._plan_elements(field, tensor, count)
+
+        def read(payload: memoryview) -> Array:
+            if size > len(payload):  # A few bytes must not claim a large array.
+                problem = f"has positions for {size} entries, but the payload has fewer bytes"
+                raise InvalidRolloutError(field, f"{problem}; send every element")
+            positions, elements = as_counts(field, read_positions(payload)), read_elements(payload)
+            if (np.diff(positions, append=size) <= 0).any():
+                raise InvalidRolloutError(field, f"has positions that do not rise, below {size}")
+            dense = np.zeros(size, elements.dtype)
+            dense[positions] = elements
+            return dense.reshape(shape)
+
+        return read
+
+    def _plan_elements(
+        self, field: str, tensor: pb.Tensor, shape: Shape, scalar: bool = False
+    ) -> Plan[Array]:
+        code = tensor.dtype
         data, numbers, in_payload = tensor.data, tensor.numbers, tensor.HasField("payload_offset")
         if bool(data) + bool(numbers) + in_payload > 1:
             raise InvalidRolloutError(
@@ -95,8 +152,6 @@ class TensorReader:
         return lambda _: array
 
     def _plan_bytes(self, field: str, code: int, shape: Shape, offset: int) -> Plan[Array]:
-        if code == pb.DTYPE_BITS and field not in _FLAGS:
-            raise InvalidRolloutError(field, "has DTYPE_BITS, which is for flags only")
         dtype, nbytes, count = _STORED[code], _nbytes(code, shape), math.prod(shape)
         too_large = _extent(shape) > self._max_elements
 

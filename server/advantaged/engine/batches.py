@@ -6,22 +6,26 @@ from collections.abc import Iterable
 import numpy as np
 
 from advantaged.engine.diagnosis import diagnose
-from advantaged.engine.formulas import formula
+from advantaged.engine.formulas import FORMULAS
+from advantaged.engine.groups import estimate_groups
+from advantaged.engine.resolution import resolve
 from advantaged.engine.steps import Steps
+from advantaged.engine.tally import Tally, tally_of
 from advantaged.model import Estimator, InvalidRolloutError, Moments, Result, Rollout
+from advantaged.model.arrange.pieces import PIECE_STEPS, Assembly, split
+from advantaged.model.arrange.trajectories import Trajectories
+from advantaged.model.arrays import Shape
 from advantaged.model.batch import Batch, Estimate
-from advantaged.model.bundle import Bundle
-from advantaged.model.checks import check
-from advantaged.model.pieces import PIECE_STEPS, Assembly, split
+from advantaged.model.calls import prepare, prepare_episodes
 
 _SAFE_TO_ADD = 1e30  # Less than half the gap between the largest float32 and its neighbour.
 
 
 def compute(rollout: Rollout, estimator: Estimator, *, normalize: bool = False) -> Result:
-    """The advantages and returns of one batch."""
-    batch, layout = check(rollout, estimator)
+    """The advantages and returns of one batch, as `Client.compute` gives them."""
+    batch, layout = prepare(rollout, estimator)
     try:
-        return estimate(batch).result(layout, batch.per_step.get("values"), normalize)
+        return layout.result(estimate(batch), batch, normalize)
     except InvalidRolloutError as error:
         raise layout.locate(error) from None
 
@@ -30,52 +34,78 @@ def compute_episodes(
     rollouts: Iterable[Rollout], estimator: Estimator, *, normalize: bool = False
 ) -> list[Result]:
     """Rollouts of different lengths in one pass. Groups and normalization span them all."""
-    bundle = Bundle.of_episodes(rollouts, estimator)
-    if bundle is None:
+    joined = prepare_episodes(rollouts, estimator)
+    if joined is None:
         return []
     try:
-        return bundle.results(estimate(bundle.batch), normalize)
+        return joined.results(estimate(joined.batch), normalize)
     except InvalidRolloutError as error:
-        raise bundle.locate(error) from None
+        raise joined.locate(error) from None
 
 
-def estimate(batch: Batch) -> Estimate:
-    """The answer to a checked batch. An error is indexed by step and trajectory."""
-    size = batch.size
-    if size <= 2 * PIECE_STEPS or (batch.lengths is None and "mask" not in batch.per_step):
-        return _estimate_whole(batch)
-    # Leaving out masked steps takes several working arrays; in pieces they stay in cache.
-    assembly = Assembly(batch)
-    for piece in split(batch, size):
+def estimate(batch: Batch, tallies: list[Tally] | None = None) -> Estimate:
+    """The answer to a checked batch. What it adds to its run's figures is appended to `tallies`."""
+    if not batch.size:
+        return Estimate.empty(batch)
+    if "groups" in batch.per_trajectory:
+        return estimate_groups(batch, tallies)
+    if batch.size <= 2 * PIECE_STEPS or (batch.lengths is None and "mask" not in batch.per_step):
+        return _estimate_whole(batch, tallies)
+    # Packed steps take several working arrays. In pieces, those stay in cache.
+    pieces = list(split(batch, PIECE_STEPS, batch.size))
+    assembly = Assembly(batch, pieces)
+    for number, piece in enumerate(pieces):
         try:
-            assembly.add(piece, _estimate_whole(piece.batch()))
+            if (part := piece.batch()).size:
+                assembly.add(number, _estimate_whole(part, tallies))
         except InvalidRolloutError as error:
             raise piece.locate(error) from None
     return assembly.estimate()
 
 
-def _estimate_whole(batch: Batch) -> Estimate:
-    return estimate_steps(Steps(batch)) if batch.size else Estimate.empty(batch)
-
-
-def estimate_steps(steps: Steps) -> Estimate:
-    dtype = steps.batch.dtype
+def _estimate_whole(batch: Batch, tallies: list[Tally] | None) -> Estimate:
+    if batch.inputs is not Rollout:
+        trajectories = Trajectories(batch)
+        try:
+            return trajectories.restore(_estimate_whole(trajectories.batch, tallies))
+        except InvalidRolloutError as error:
+            raise trajectories.locate(error) from None
     with np.errstate(all="ignore"):
-        advantages, returns = formula(steps.batch.estimator, steps)
-        advantages = advantages.astype(dtype, copy=False)
-        moments = Moments.of(steps.only_valid(advantages))
-        # Every input that is used reaches an output, so finite outputs prove finite inputs.
-        finite = math.isfinite(moments.m2)
-        if returns is not None:
-            returns = returns.astype(dtype, copy=False)
-            finite = finite and bool(np.isfinite(returns).all())
-        elif finite and max(moments.maximum, -moments.minimum) > _SAFE_TO_ADD:
-            finite = bool(np.isfinite((advantages + steps["values"]).astype(dtype)).all())
-        if not finite:
-            raise diagnose(steps)
+        steps = resolve(batch)
+        answer = estimate_steps(steps, batch.shape)
+        if tallies is not None:
+            tallies.append(tally_of(steps, answer, batch.shape))
+    return answer
+
+
+def estimate_steps(steps: Steps, shape: Shape) -> Estimate:
+    """The answer, for a batch of `shape`. Call it with NumPy's warnings off."""
+    dtype, counts = steps.batch.dtype, steps.counts
+    advantages, returns = FORMULAS[type(steps.batch.estimator)](steps)
+    advantages = advantages.astype(dtype, copy=False)
+    moments = Moments.of(advantages, counts)
+
+    # Every input that is used reaches an output, so finite outputs prove finite inputs.
+    finite = math.isfinite(moments.m2) and (counts is None or np.isfinite(advantages).all())
+    if returns is not None:
+        returns = returns.astype(dtype, copy=False)
+        finite = finite and np.isfinite(returns).all()
+    elif finite and max(moments.maximum, -moments.minimum) > _SAFE_TO_ADD:
+        finite = np.isfinite((advantages + steps["values"]).astype(dtype)).all()
+    if not finite:
+        raise diagnose(steps)
+
+    mask = None
+    if counts is not None:
+        mask = counts > 0
+        if "loss_mask" in steps.batch.per_step:
+            advantages = np.where(mask, advantages, 0)
+            returns = None if returns is None else np.where(mask, returns, 0)
+    elif steps.origins is not None:
+        mask = np.ones(steps.shape, bool)
     return Estimate(
-        steps.restore(advantages),
-        None if returns is None else steps.restore(returns),
-        None if steps.valid is None else steps.unpack(steps.valid),
+        steps.restore(advantages, shape),
+        None if returns is None else steps.restore(returns, shape),
+        None if mask is None else steps.restore(mask, shape),
         moments,
     )

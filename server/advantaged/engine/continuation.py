@@ -1,28 +1,36 @@
-"""A rollout that arrives in chunks, each answered once what follows can no longer change it."""
+"""A rollout that arrives in chunks, each answered once what follows can no longer change it.
+
+When chunks are answered, and with how many steps after them, follows from the chunks alone. So a
+stream gives the same bits however its chunks are timed, and when it is resumed elsewhere.
+"""
 
 from bisect import bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from advantaged.engine.batches import estimate_steps
-from advantaged.engine.fillers import end_flags, filler_rows
-from advantaged.engine.steps import Steps
+from advantaged.engine.resolution import resolve
+from advantaged.engine.steps import End, Steps
+from advantaged.engine.tally import Tally, tally_of
 from advantaged.model import InvalidRolloutError, Moments, Rollout, TooLargeError
+from advantaged.model.arrange.axes import Axes
+from advantaged.model.arrange.joins import InSuccession
 from advantaged.model.arrays import Array, ArrayLike
 from advantaged.model.batch import Batch, Estimate
-from advantaged.model.bundle import concatenate
 from advantaged.model.chunks import ChunkChecks
-from advantaged.model.layout import Layout
+from advantaged.model.episodes import ends_and_filler
 
 _CHUNK_OVERHEAD_BYTES = 1024  # The Python objects around a chunk's arrays.
+_DOUBLING_BYTES = 32 << 20
+_MOST_TRIES = (
+    32  # To find the first bad chunk. Each is a pass, and ends before the last one's fault.
+)
 
 
 class Position(NamedTuple):
-    """The point between two chunks; all that is needed to go on from there."""
+    """The point between two chunks."""
 
     chunks: int = 0
     autoreset: str | None = None
@@ -30,65 +38,98 @@ class Position(NamedTuple):
     """With next-step autoreset, the trajectories whose next row is filler."""
 
 
-@dataclass(frozen=True, slots=True)
-class HeldChunk:
+class HeldChunk(NamedTuple):
     batch: Batch
-    layout: Layout
+    axes: Axes
     after: Position
     nbytes: int
 
 
-Released = list[tuple[HeldChunk, Estimate]]
+class Release(NamedTuple):
+    """A chunk's answer. With `chunk.after`, `due_bytes` is all that is needed to go on from it."""
+
+    chunk: HeldChunk
+    estimate: Estimate
+    due_bytes: int
 
 
 class Continuation:
-    """Holds the unanswered chunks of one rollout. Any error is final."""
+    """Holds the unanswered chunks of one rollout. Answers are appended to `released`.
 
-    def __init__(self, checks: ChunkChecks, start: Position, max_bytes: int) -> None:
+    Any error is final. Before it is raised, the chunks that were ready are released.
+    """
+
+    def __init__(
+        self,
+        checks: ChunkChecks,
+        start: Position,
+        max_bytes: int,
+        due_bytes: int = 0,
+        tallies: list[Tally] | None = None,
+    ) -> None:
         self._checks = checks
         self._max_bytes = max_bytes
+        self._due_bytes = min(due_bytes, self._due_after(max_bytes))
+        self._tallies = tallies
         self.received = start
         self.chunks: list[HeldChunk] = []
-        self.rows = self.nbytes = 0
-        self._next_try_rows = self._next_try_bytes = 0
+        self.nbytes = 0
+        self.released: list[Release] = []
+
+    def add(self, rollout: Rollout) -> int:
+        """Take the next chunk, and return its number of steps."""
+        try:
+            batch, axes = self._checks.check(rollout)
+            filler = self._filler_after(batch, axes)
+        except InvalidRolloutError as error:
+            raise self.failure(error.within(self.received.chunks, "chunk")) from None
+        self.received = Position(self.received.chunks + 1, batch.options.get("autoreset"), filler)
+        self.chunks.append(
+            HeldChunk(batch, axes, self.received, batch.nbytes + _CHUNK_OVERHEAD_BYTES)
+        )
+        self.nbytes += self.chunks[-1].nbytes
+        if self.nbytes >= self._due_bytes:
+            try:
+                self._release(len(self.chunks))
+            except InvalidRolloutError as error:
+                raise self.failure(error) from None
+        return batch.size
+
+    def flush(self, last_values: ArrayLike | None) -> None:
+        try:
+            vector = self._checks.check_last_values(last_values)
+            if self.chunks:
+                if vector is None:
+                    vector = self.chunks[-1].batch.per_trajectory.get("last_values")
+                self._release(len(self.chunks), flush=True, last_values=vector)
+        except InvalidRolloutError as error:
+            raise self.failure(error) from None
+
+    def failure(self, error: InvalidRolloutError) -> InvalidRolloutError:
+        """Release what is ready among the chunks before the error, and give the earliest error."""
+        for _ in range(0 if isinstance(error, TooLargeError) else _MOST_TRIES):
+            good = len(self.chunks)
+            if error.position is not None and error.field != "last_values":
+                good = error.position - self._answered
+            try:
+                if good > 0:
+                    self._release(good)
+                break
+            except InvalidRolloutError as earlier:
+                error = earlier
+        return error
 
     @property
     def _answered(self) -> int:
         return self.received.chunks - len(self.chunks)
 
-    def add(self, rollout: Rollout) -> int:
-        """Take the next chunk, and return its number of steps."""
-        number = self.received.chunks
-        try:
-            batch, layout = self._checks.check(rollout)
-            batch = batch.copy()  # A view would keep the whole message alive.
-            self.received = Position(number + 1, batch.autoreset, self._filler_after(batch, layout))
-        except InvalidRolloutError as error:
-            raise error.within(number, "chunk") from None
-        chunk = HeldChunk(batch, layout, self.received, batch.nbytes + _CHUNK_OVERHEAD_BYTES)
-        self.chunks.append(chunk)
-        self.rows += layout.length
-        self.nbytes += chunk.nbytes
-        return batch.size
+    def _due_after(self, held_bytes: int) -> int:
+        """When to try again. Waiting for the buffer to grow by a factor keeps the work linear."""
+        due = held_bytes + max(held_bytes // 4, min(held_bytes, _DOUBLING_BYTES))
+        return min(due, max(self._max_bytes + 1, held_bytes + held_bytes // 8))
 
-    def ready(self) -> Released:
-        """The chunks that can be answered now."""
-        # Trying only after the buffer has grown by a factor keeps the total work linear.
-        due = self.rows >= self._next_try_rows or self.nbytes >= self._next_try_bytes
-        if not due or not self.chunks:
-            return []
-        return self._release(flush=False, last_values=None)
-
-    def flush(self, last_values: ArrayLike | None) -> Released:
-        vector = self._checks.check_last_values(last_values)
-        if not self.chunks:
-            return []
-        if vector is None:
-            vector = self.chunks[-1].batch.per_trajectory.get("last_values")
-        return self._release(flush=True, last_values=vector)
-
-    def _filler_after(self, batch: Batch, layout: Layout) -> Array | None:
-        if batch.autoreset != "next_step":
+    def _filler_after(self, batch: Batch, axes: Axes) -> Array | None:
+        if batch.options.get("autoreset") != "next_step":
             return None
         known = self.received.filler
         starts = batch.per_trajectory.get("starts_with_reset", known)
@@ -100,106 +141,104 @@ class Continuation:
                 "contradicts the flags of the chunk before; only the first chunk needs it, and "
                 "after env.reset() open a new stream"
             )
-            raise layout.locate(
-                InvalidRolloutError("starts_with_reset", problem, [int(differs.argmax())])
-            )
+            raise axes.locate(InvalidRolloutError("starts_with_reset", problem, [differs.argmax()]))
         batch.per_trajectory["starts_with_reset"] = starts
         if not batch.size:
             return starts
-        ended = end_flags(batch)
-        if ended is None:
-            return np.zeros_like(starts)
-        return np.asarray(ended[-1] & ~filler_rows(batch, ended)[-1])
+        ended, _ = ends_and_filler(batch)
+        return np.zeros_like(starts) if ended is None else ended[-1]
 
-    def _release(self, flush: bool, last_values: Array | None) -> Released:
-        chunks = self.chunks
-        stops = list(accumulate(chunk.layout.length for chunk in chunks))
-        batch = self._joined(last_values if flush else np.zeros(chunks[0].layout.trajectories))
-        ready, laggard = len(chunks), 0
-        if not batch.size:
-            whole = Estimate.empty(batch)
-        else:
-            steps = Steps(batch)
-            if not flush:
-                settled_rows, laggard = self._settle(steps)
-                ready = bisect_right(stops, settled_rows)
-            try:
-                if ready:
-                    whole = estimate_steps(steps)
-            except InvalidRolloutError as error:
-                raise self._locate(error, stops) from None
+    def _release(self, count: int, flush: bool = False, last_values: Array | None = None) -> None:
+        """Answer those of the first `count` chunks that are ready, or with `flush` all of them."""
+        chunks = self.chunks[:count]
+        joined = InSuccession([chunk.batch for chunk in chunks], last_values)
+        try:
+            with np.errstate(all="ignore"):
+                estimates, laggard = self._estimate(joined, flush)
+        except InvalidRolloutError as error:
+            number, error = joined.locate(error)
+            raise (
+                chunks[number].axes.locate(error).within(self._answered + number, "chunk")
+            ) from None
 
-        released = [
-            (chunk, _rows_of(whole, stop - chunk.layout.length, stop, chunk.batch))
-            for chunk, stop in zip(chunks[:ready], stops, strict=False)
-        ]
-        if ready:
-            self.rows -= stops[ready - 1]
-            self.nbytes -= sum(chunk.nbytes for chunk in chunks[:ready])
-            self.chunks = chunks[ready:]
+        del self.chunks[: len(estimates)]
+        self.nbytes -= sum(chunk.nbytes for chunk in chunks[: len(estimates)])
+        self._due_bytes = self._due_after(self.nbytes)
+        self.released += (
+            Release(*each, self._due_bytes) for each in zip(chunks, estimates, strict=False)
+        )
         if self.nbytes > self._max_bytes:
-            problem = (
-                f"holds the stream back: too few valid steps and no episode end have followed, and "
-                f"the buffer is over the server's limit of {self._max_bytes} bytes "
-                "(max_stream_buffer_bytes); call flush, or set a shorter lookahead"
-            )
-            overflow = TooLargeError("trajectory", problem, [laggard])
-            raise chunks[0].layout.locate(overflow).within(self._answered, "chunk")
-        self._next_try_rows = 2 * self.rows
-        self._next_try_bytes = max(self._max_bytes, self.nbytes + self.nbytes // 4)
-        return released
+            raise self._overflow(laggard)
 
-    def _joined(self, last_values: Array | None) -> Batch:
-        batches = [chunk.batch for chunk in self.chunks]
-        per_step = concatenate([b.per_step for b in batches], [b.shape[0] for b in batches])
-        per_trajectory = {} if last_values is None else {"last_values": last_values}
-        if self._checks.autoreset == "next_step":
-            per_trajectory["starts_with_reset"] = batches[0].per_trajectory.get(
-                "starts_with_reset", np.zeros(batches[0].trajectories, bool)
+    def _estimate(self, joined: InSuccession, flush: bool) -> tuple[list[Estimate], int]:
+        """The answers that are ready, and the trajectory that holds back the next."""
+        batch, rows = joined.batch, joined.first_rows
+        if not batch.size:
+            return [Estimate.empty(chunk.batch) for chunk in self.chunks[: len(rows) - 1]], 0
+        steps, ready_rows, laggard = resolve(batch), rows[-1], 0
+        if not flush:
+            steps, ready_rows, laggard = self._settle(steps, rows[-1])
+        ready = bisect_right(rows, ready_rows) - 1
+        if not ready:
+            return [], laggard
+        whole = estimate_steps(steps, batch.shape)
+        if self._tallies is not None:
+            self._tallies.append(
+                tally_of(steps, _rows_of(whole, 0, rows[ready], batch), batch.shape)
             )
-        return Batch(per_step, per_trajectory, None, self._checks.autoreset, batches[0].estimator)
+        return [
+            _rows_of(whole, rows[number], rows[number + 1], chunk.batch)
+            for number, chunk in enumerate(self.chunks[:ready])
+        ], laggard
 
-    def _settle(self, steps: Steps) -> tuple[int, int]:
+    def _settle(self, steps: Steps, rows: int) -> tuple[Steps, int, int]:
         """How many rows are ready, and the trajectory that holds back the next.
 
-        Also makes the newest step of each running episode stand for all that follows it.
+        In the steps that it gives, each running episode's newest stands for all that will follow.
         """
-        tails, _, running = steps.in_force(steps.bootstraps[0])
-        assert not isinstance(tails, slice) and not isinstance(running, slice)
-        if not tails.size:
-            return self.rows, 0
-        if "values" in steps:  # With a bootstrap of 0, this makes its residual 0.
-            steps["rewards"] = rewards = steps["rewards"].copy()
-            rewards.reshape(-1)[tails] = steps["values"].reshape(-1)[tails]
-        resolution = float(np.finfo(steps.batch.dtype).eps)
-        lookahead = self._checks.lookahead or steps.batch.estimator.lookahead(resolution)
+        in_force, (length, width) = steps.ends_in_force(), steps.shape
+        ends = np.flatnonzero(in_force >= 0)
+        newest = ends[in_force[ends] == 0]
+        if not newest.size:
+            return steps, rows, 0
+        inputs = dict(steps.inputs)
+        if "values" in inputs:  # With a bootstrap of 0, this makes its residual 0.
+            inputs["rewards"] = inputs["rewards"].copy()
+            inputs["rewards"].reshape(-1)[newest] = inputs["values"].reshape(-1)[newest]
+        steps = replace(steps, inputs=inputs, ends=(*steps.ends, End(newest)))
 
         # Held back are the last `lookahead` steps of each running episode.
-        stride = steps.shape[1]
-        ends = steps.episode_ends()
-        if steps.offsets is None:
-            episode_start = np.zeros(stride, int)
-            rows, columns = np.divmod(ends, stride)
-            np.maximum.at(episode_start, columns, rows + 1)
-            held = np.maximum(episode_start[running], self.rows - int(min(lookahead, self.rows)))
-        else:
-            ends.sort()
-            previous = np.concatenate([[-1], ends])[ends.searchsorted(tails)]
-            episode_start = np.maximum(previous + 1, steps.offsets[running])
-            first = np.maximum(episode_start, tails + 1 - int(min(lookahead, self.rows)))
-            assert steps.kept is not None
-            held = steps.kept[first] % self.rows
-        return int(held.min()), int(running[held.argmin()])
+        resolution = float(np.finfo(steps.batch.dtype).eps)
+        lookahead = self._checks.lookahead or steps.batch.estimator.lookahead(resolution)
+        places, stops = (each % width * length + each // width for each in (newest, ends))
+        stops = np.append(-1, np.sort(stops))  # Each column's ends, in order.
+        running = places - stops[stops.searchsorted(places) - 1]
+        held = np.minimum(running, int(min(lookahead, length)))
+        first_rows, trajectories = steps.coordinates(newest - (held - 1) * width)
+        return steps, int(first_rows.min()), int(trajectories[first_rows.argmin()])
 
-    def _locate(self, error: InvalidRolloutError, stops: Sequence[int]) -> InvalidRolloutError:
-        """The error in the coordinates of the chunk that it is about."""
-        number = len(stops) - 1
-        if len(error.index) == 2:
-            row, trajectory = error.index
-            number = bisect_right(stops, row)
-            error = error.at([row - (stops[number - 1] if number else 0), trajectory])
-        located = self.chunks[number].layout.locate(error)
-        return located.within(self._answered + number, "chunk")
+    def _overflow(self, laggard: int) -> InvalidRolloutError:
+        rows = sum(chunk.axes.length for chunk in self.chunks)
+        width, fitting = self._checks.row.trajectories, rows * self._max_bytes // self.nbytes
+        limit = f"the server's limit of {self._max_bytes} bytes (max_stream_buffer_bytes)"
+        resolution = float(np.finfo(self.chunks[0].batch.dtype).eps)
+        lookahead = self._checks.lookahead or self._checks.estimator.lookahead(resolution)
+        error: InvalidRolloutError
+        if fitting <= lookahead < np.inf:
+            error = TooLargeError(
+                "batch_shape",
+                f"is {width} trajectories wide, so only {fitting} steps fit in {limit}, and the "
+                f"lookahead is {lookahead}; spread the trajectories over several streams, set "
+                f"lookahead={max(fitting // 2, 1)}, call flush more often, or raise the limit",
+            )
+        else:
+            problem = (
+                f"holds the stream back: too few valid steps and no episode end have followed, and "
+                f"{rows} steps of {width} trajectories are over {limit}; call flush, or set a "
+                "shorter lookahead"
+            )
+            error = self.chunks[0].axes.locate(TooLargeError("trajectory", problem, [laggard]))
+        return error.within(self._answered, "chunk")
 
 
 def _rows_of(whole: Estimate, start: int, stop: int, chunk: Batch) -> Estimate:
@@ -208,6 +247,4 @@ def _rows_of(whole: Estimate, start: int, stop: int, chunk: Batch) -> Estimate:
     if returns is not None:
         returns = returns[start:stop].astype(chunk.dtype, copy=False)
     mask = None if whole.mask is None else whole.mask[start:stop]
-    return Estimate(
-        advantages, returns, mask, Moments.of(advantages if mask is None else advantages[mask])
-    )
+    return Estimate(advantages, returns, mask, Moments.of(advantages, mask))

@@ -3,45 +3,52 @@
 import numpy as np
 
 from advantaged.engine.steps import Steps
-from advantaged.model import InvalidRolloutError, NonFiniteError
+from advantaged.model import InvalidRolloutError, NonFiniteError, Rollout
+from advantaged.model.fields import fields_of
 
-_WHY_NEEDED = {
-    "last_values": "the episode is still running at the last step: pass V of the state after it, "
-    "or flag the step as terminated",
-    "final_values": "the step is truncated: pass V of the episode's true last observation",
-    "values": "with autoreset='next_step' this filler row's value bootstraps the truncated step "
-    "before it",
-}
+_FIELDS = fields_of(Rollout)
 
 
 def diagnose(steps: Steps) -> InvalidRolloutError:
     batch = steps.batch
-    grouped = "groups" in batch.estimator.needs
-    for field in ("values", "rewards", "log_ratios"):
-        if field in steps and (field != "values" or batch.estimator.uses_baseline):
-            flat = steps[field].reshape(-1)
-            if (bad := np.flatnonzero(~np.isfinite(flat))).size:
-                problem = f"is {flat[bad[0]]} (as {batch.dtype}) at a valid step; it must be finite"
-                return NonFiniteError(field, problem, steps.coordinates(bad[0]))
+    read = {
+        name: steps[name].reshape(-1)
+        for name, field in _FIELDS.items()
+        if field.at_valid_steps and name in steps.inputs
+    }
+    if not batch.estimator.uses_baseline:
+        read.pop("values", None)
+    for name, numbers in read.items():
+        if (bad := np.flatnonzero(~np.isfinite(numbers))).size:
+            problem = f"is {numbers[bad[0]]} (as {batch.dtype}) at a valid step; it must be finite"
+            return NonFiniteError(name, problem, steps.coordinates(bad[0]))
 
-    for bootstrap in () if grouped else map(steps.in_force, steps.bootstraps):
-        _, field, entries = bootstrap
-        assert not isinstance(entries, slice)
-        values = np.broadcast_to(steps.bootstrap_values(bootstrap), entries.shape)
-        if (bad := np.flatnonzero(~np.isfinite(values))).size:
-            entry, value = int(entries[bad[0]]), values[bad[0]]
-            index = (entry,) if field == "last_values" else batch.coordinates(entry)
-            if field not in batch.per_step and field not in batch.per_trajectory:
-                return InvalidRolloutError(field, f"is missing, but {_WHY_NEEDED[field]}", index)
-            # Joining rollouts or chunks fills in NaN for those that left the field out.
-            found = "nan or missing" if np.isnan(value) else value
-            return NonFiniteError(field, f"is {found}, but {_WHY_NEEDED[field]}", index)
+    in_force = steps.ends_in_force()
+    for position, end in enumerate(steps.ends):
+        bad = np.flatnonzero((in_force[end.steps] == position) & ~np.isfinite(end.bootstraps))
+        if bad.size:
+            per_step = _FIELDS[end.field].per == "step"
+            entry = np.arange(batch.size if per_step else batch.trajectories)[end.entries][bad[0]]
+            index = batch.coordinates(entry) if per_step else (entry,)
+            if not np.ndim(end.bootstraps):
+                problem = f"is missing, but {_FIELDS[end.field].bootstraps}"
+                return InvalidRolloutError(end.field, problem, index)
+            return _bad_bootstrap(end.field, end.bootstraps[bad[0]], index)
+    if "next_values" in batch.per_step and steps.following is not None:
+        following = steps.following.reshape(-1)
+        if (bad := np.flatnonzero((in_force < 0) & ~np.isfinite(following))).size:
+            return _bad_bootstrap("next_values", following[bad[0]], steps.coordinates(bad[0]))
 
-    sizes = {f: np.abs(steps[f]) for f in ("rewards", "values") if f in steps}
-    field = max(sizes, key=lambda name: sizes[name].max())
+    name = max(read, key=lambda name: np.abs(read[name]).max())
     return NonFiniteError(
-        field,
+        name,
         f"is the largest input, and the answer overflows {batch.dtype}; scale the inputs down"
-        + (" or clip the ratios" if "log_ratios" in steps else ""),
-        steps.coordinates(int(sizes[field].argmax())),
+        + (" or clip the ratios" if "log_ratios" in read else ""),
+        steps.coordinates(np.abs(read[name]).argmax()),
     )
+
+
+def _bad_bootstrap(name: str, value: float, index: tuple[int, ...]) -> NonFiniteError:
+    # Joining rollouts or chunks fills in NaN for those that left the field out.
+    found = "nan or missing" if np.isnan(value) and _FIELDS[name].absent is not None else value
+    return NonFiniteError(name, f"is {found}, but {_FIELDS[name].bootstraps}", index)

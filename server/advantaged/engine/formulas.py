@@ -1,16 +1,16 @@
-"""Each estimator as its formula over resolved steps.
+"""Each estimator that follows time, as its formula over resolved steps.
 
-A formula gives advantages and returns. None for the returns stands for advantages + values.
+A formula gives advantages and returns. None for the returns stands for advantages + values. Every
+input that it reads must reach an output, since finite outputs are the proof of finite inputs.
 """
 
-from functools import singledispatch
+from collections.abc import Callable
 
 import numpy as np
 
-from advantaged.engine.groups import GroupScores
 from advantaged.engine.scan import scan, window_sums
 from advantaged.engine.steps import Steps
-from advantaged.model import GAE, GRPO, RLOO, TD, Estimator, MonteCarlo, NStep, TotalReward, VTrace
+from advantaged.model import GAE, TD, UPGO, MonteCarlo, NStep, Retrace, TotalReward, VTrace
 from advantaged.model.arrays import Array
 
 Outputs = tuple[Array, Array | None]
@@ -18,84 +18,99 @@ Outputs = tuple[Array, Array | None]
 
 def residuals(steps: Steps) -> Array:
     """δ_t = r_t + γ W_t − V_t."""
-    values = steps["values"]
-    delta = steps.discounted_next(values, steps.setting("gamma"))
-    delta -= values  # Before the reward, since large and near values cancel exactly.
+    delta = steps.discounted_bootstraps()
+    delta -= steps["values"]  # Before the reward, since large and near values cancel exactly.
     delta += steps["rewards"]
     return delta
 
 
-def rewards_to_go(steps: Steps, gamma: float | Array) -> Array:
-    """G_t = r_t + γ G_{t+1}, where G after the end of a trace is its bootstrap."""
-    terms = steps.discounted_next(None, gamma)
+def rewards_and_final_values(steps: Steps) -> Array:
+    """r_t, plus γ W_t where an episode or the rollout ends."""
+    terms = steps.discounted_bootstraps(only_at_ends=True)
     terms += steps["rewards"]
-    return scan(terms, steps.decay(gamma))
+    return terms
 
 
-@singledispatch
-def formula(estimator: Estimator, steps: Steps) -> Outputs:
-    raise TypeError(f"{type(estimator).__name__} has no formula")
+def ratios(steps: Steps) -> Array:
+    """ρ_t = π(a_t) / μ(a_t). It is NaN for an infinite logarithm, which clipping would hide."""
+    log_ratios = steps["log_ratios"]
+    return np.asarray(np.exp(log_ratios) + 0 * log_ratios)
 
 
-@formula.register
-def _gae(estimator: GAE, steps: Steps) -> Outputs:
-    gamma, delta = steps.setting("gamma"), residuals(steps)
-    returns = None
-    if estimator.value_lam is not None:
-        returns = scan(delta.copy(), steps.decay(gamma * steps.setting("value_lam")))
+def gae(steps: Steps) -> Outputs:
+    """A_t = δ_t + γλ A_{t+1}."""
+    delta, returns = residuals(steps), None
+    if steps["value_lam"] is not None:
+        returns = scan(delta.copy(), steps.decay(steps["gamma"] * steps["value_lam"]))
         returns += steps["values"]
-    return scan(delta, steps.decay(gamma * steps.setting("lam"))), returns
+    return scan(delta, steps.decay(steps["gamma"] * steps["lam"])), returns
 
 
-@formula.register
-def _td(estimator: TD, steps: Steps) -> Outputs:
+def td(steps: Steps) -> Outputs:
+    """A_t = δ_t."""
     return residuals(steps), None
 
 
-@formula.register
-def _n_step(estimator: NStep, steps: Steps) -> Outputs:
-    return window_sums(residuals(steps), steps.decay(steps.setting("gamma")), estimator.n), None
+def n_step(steps: Steps) -> Outputs:
+    """A_t = Σ_{l<n} γ^l r_{t+l} + γ^n W_{t+n−1} − V_t, cut short at an episode's end."""
+    last_terms = steps.discounted_bootstraps()
+    last_terms += steps["rewards"]
+    terms = rewards_and_final_values(steps)
+    returns = window_sums(terms, steps.decay(steps["gamma"]), steps["n"], last_terms)
+    returns -= steps["values"]
+    return returns, None
 
 
-@formula.register
-def _monte_carlo(estimator: MonteCarlo, steps: Steps) -> Outputs:
-    returns = rewards_to_go(steps, steps.setting("gamma"))
-    return returns - steps["values"] if "values" in steps else returns.copy(), returns
+def monte_carlo(steps: Steps) -> Outputs:
+    """G_t = r_t + γ G_{t+1}, and A_t = G_t − V_t."""
+    returns = scan(rewards_and_final_values(steps), steps.decay(steps["gamma"]))
+    return returns - steps.inputs.get("values", 0), returns
 
 
-@formula.register
-def _total_reward(estimator: TotalReward, steps: Steps) -> Outputs:
-    # Each episode's first step holds its total. A scan of the reversed rows hands that down.
-    to_go = rewards_to_go(steps, 1.0)
+def total_reward(steps: Steps) -> Outputs:
+    """The G of each episode's first step, undiscounted, at all of its steps."""
+    to_go = scan(rewards_and_final_values(steps), steps.decay(1.0))
+    # A scan of the reversed rows hands each first step's total down.
     follows = np.roll(steps.decay(1.0), 1, axis=0)[::-1].copy()
     totals = scan(to_go[::-1] * (1 - follows), follows)[::-1]
     return totals.copy(), totals.copy()
 
 
-@formula.register
-def _v_trace(estimator: VTrace, steps: Steps) -> Outputs:
-    log_ratios = steps["log_ratios"]
-    ratios = np.exp(log_ratios)
-    ratios += log_ratios * 0  # Clipping must not hide an infinity.
-    delta = residuals(steps)
-    decay = steps.decay(steps.setting("gamma") * steps.setting("lam"))
+def v_trace(steps: Steps) -> Outputs:
+    """D_t = ρ_t δ_t + γλ c_t D_{t+1}, and A_t = ρ^pg_t (δ_t + γλ D_{t+1})."""
+    rho, delta = ratios(steps), residuals(steps)
+    decay = steps.decay(steps["gamma"] * steps["lam"])
     corrections = scan(
-        np.minimum(ratios, estimator.rho_clip) * delta, np.minimum(ratios, estimator.c_clip) * decay
+        np.minimum(rho, steps["rho_clip"]) * delta, np.minimum(rho, steps["c_clip"]) * decay
     )
     delta[:-1] += decay[:-1] * corrections[1:]
-    delta *= np.minimum(ratios, estimator.pg_rho_clip)
+    delta *= np.minimum(rho, steps["pg_rho_clip"])
     return delta, corrections + steps["values"]
 
 
-@formula.register
-def _grpo(estimator: GRPO, steps: Steps) -> Outputs:
-    groups = GroupScores(steps, estimator.group_size)
-    scale = groups.std + 1e-6 if estimator.scale else 1.0
-    return groups.spread(groups.centred / scale), groups.spread(groups.scores)
+def retrace(steps: Steps) -> Outputs:
+    """A_t = δ_t + γλ min(1, ρ_{t+1}) A_{t+1}."""
+    traces, delta = np.minimum(ratios(steps), 1), residuals(steps)
+    delta[:1] += 0 * traces[:1]  # No step comes before these, yet they too must be finite.
+    decay = steps.decay(steps["gamma"] * steps["lam"])
+    decay[:-1] *= traces[1:]
+    return scan(delta, decay), None
 
 
-@formula.register
-def _rloo(estimator: RLOO, steps: Steps) -> Outputs:
-    groups = GroupScores(steps, estimator.group_size)
-    others = np.maximum(groups.sizes - 1, 1)
-    return groups.spread(groups.centred * groups.sizes / others), groups.spread(groups.scores)
+def upgo(steps: Steps) -> Outputs:
+    """A_t = δ_t + γ A_{t+1} if δ_{t+1} ≥ 0, and otherwise δ_t."""
+    delta, decay = residuals(steps), steps.decay(steps["gamma"])
+    decay[:-1] *= delta[1:] >= 0
+    return scan(delta, decay), None
+
+
+FORMULAS: dict[type, Callable[[Steps], Outputs]] = {
+    GAE: gae,
+    TD: td,
+    NStep: n_step,
+    MonteCarlo: monte_carlo,
+    TotalReward: total_reward,
+    VTrace: v_trace,
+    Retrace: retrace,
+    UPGO: upgo,
+}

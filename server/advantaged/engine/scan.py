@@ -71,23 +71,23 @@ def _by_blocks(b: Array, c: Array) -> None:
     blocks[...] = sums.view(row).T
 
 
-def window_sums(b: Array, c: Array, n: int) -> Array:
-    """The first `n` terms of the scan at each step, in log n rounds. Overwrites both inputs."""
-    if n >= len(b):
+def window_sums(b: Array, c: Array, n: int, last: Array) -> Array:
+    """The first `n` terms of the scan at each step, the nth taken from `last`, in log n rounds.
+
+    Where c is 0, `last` must equal `b`. All three arrays are overwritten.
+    """
+    b += 0 * last  # An entry that no window ends on must be finite all the same.
+    if n > len(b):
         return scan(b, c)
-    # `b` holds windows of `span` terms, and `c` the decay across each.
-    total, span = None, 1
-    while True:
-        if n & span:
-            if total is None:
-                total = b.copy()
-            else:
-                later = c[:-span] * total[span:]
-                total[...] = b
-                total[:-span] += later
-        if 2 * span > n:
-            assert total is not None
-            return total
-        b[:-span] += c[:-span] * b[span:]
-        c[:-span] = c[:-span] * c[span:]
+    # `b` holds windows of `span` terms and `c` the decay across each. They go in front of `total`.
+    total, span = last, 1
+    while span < n:
+        if (n - 1) & span:
+            later = c[:-span] * total[span:]
+            total[...] = b
+            total[:-span] += later
+        if 2 * span < n:
+            b[:-span] += c[:-span] * b[span:]
+            c[:-span] = c[:-span] * c[span:]
         span *= 2
+    return total

@@ -2,7 +2,12 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
+from advantaged.engine.steps import Steps
 from advantaged.model import Moments
+from advantaged.model.arrays import Array, Shape
+from advantaged.model.batch import Estimate
 
 
 class Tally(NamedTuple):
@@ -21,3 +26,38 @@ class Tally(NamedTuple):
     ratios: int = 0
     """The number of steps with an importance ratio."""
     clipped_ratios: int = 0
+
+
+def tally_of(steps: Steps, estimate: Estimate, shape: Shape) -> Tally:
+    """`estimate` answers the batch of `shape` that `steps` came from, or its first rows."""
+    advantages, rows = estimate.advantages, len(estimate.advantages)
+
+    def answered(per_step: Array) -> Array:
+        return steps.restore(per_step, shape)[:rows]
+
+    mask = estimate.mask
+    counts = mask if steps.counts is None else answered(steps.counts)
+    rewards, ends = answered(steps["rewards"]), steps.episode_ends
+    episodes = (
+        len(ends) if rows == shape[0] else np.count_nonzero(steps.coordinates(ends)[0] < rows)
+    )
+    reward_sum = float((rewards if mask is None else rewards[mask]).sum(dtype=float))
+
+    returns = errors = Moments()
+    if "values" in steps.inputs and steps.batch.estimator.uses_baseline:
+        values = answered(steps["values"])
+        if estimate.returns is None:
+            returns, errors = Moments.of(advantages + values, counts), estimate.moments
+        else:
+            returns = Moments.of(estimate.returns, counts)
+            errors = Moments.of(estimate.returns - values, counts)
+    ratios = clipped = 0
+    if "log_ratios" in steps.inputs:
+        over = np.exp(answered(steps["log_ratios"])) > steps.inputs.get("rho_clip", 1)
+        ratios, clipped = (
+            estimate.moments.count,
+            int((over if counts is None else over * counts).sum()),
+        )
+    return Tally(
+        estimate.moments, int(episodes), reward_sum, returns, errors, 0, 0, ratios, clipped
+    )

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from advantaged.engine.batches import estimate
-from advantaged.engine.continuation import Continuation, Position, Released
+from advantaged.engine.continuation import Continuation, Position, Release
 from advantaged.engine.tally import Tally
-from advantaged.model import InvalidRolloutError, TooLargeError
-from advantaged.model.checks import check
+from advantaged.model import InvalidRolloutError, Rollout, TooLargeError
+from advantaged.model.calls import prepare
+from advantaged.model.checks import check_responses
 from advantaged.model.chunks import ChunkChecks
 from advantaged.server.settings import MIB, Limits
 from advantaged.v1 import advantage_pb2 as pb
@@ -17,6 +18,7 @@ from advantaged.wire.resume import read_resume_state, write_resume_state
 from advantaged.wire.tensors import Style, TensorWriter
 
 _RESPONSE_BYTES = 2 * MIB  # Of chunks, whose results are about half as large.
+_SHARING_STEPS = 1 << 18  # The most for a request that shares its message.
 
 
 class Answer(NamedTuple):
@@ -24,7 +26,7 @@ class Answer(NamedTuple):
     steps: int = 0
     refusals: Sequence[InvalidRolloutError] = ()
     tallies: Sequence[Tally] = ()
-    """One for each rollout or chunk that was answered, if the session keeps them."""
+    """What was answered adds these to its run's figures, if the session keeps them."""
 
 
 class Batches:
@@ -35,32 +37,49 @@ class Batches:
 
     def __init__(self, limits: Limits, tally: bool = False) -> None:
         self._decode = incoming.batch_decoder(limits.max_request_steps)
+        self._decode_shared = incoming.batch_decoder(min(limits.max_request_steps, _SHARING_STEPS))
+        self._tally = tally
 
-    def answer(self, message: bytes) -> Answer:
-        if not message.startswith(b"\xf2\x01"):
-            return self._answer(message)
-        answers = [*map(self._answer, pb.ComputeStreamRequest.FromString(message).requests)]
-        response = pb.ComputeStreamResponse(responses=[each.responses[0] for each in answers])
-        refusals = [error for each in answers for error in each.refusals]
-        return Answer([response.SerializeToString()], sum(each.steps for each in answers), refusals)
-
-    def _answer(self, message: bytes) -> Answer:
+    def answer(self, message: bytes | memoryview, shared: bool = False) -> Answer:
         try:
-            return self._compute(self._decode(message))
+            request = (self._decode_shared if shared else self._decode)(message)
+            if isinstance(request, incoming.BatchRequest):
+                return self._compute(request)
+            if shared or not self.survives_refusals:
+                raise InvalidRolloutError("requests", "may be set only on a ComputeStream message")
         except InvalidRolloutError as error:
-            response = pb.ComputeStreamResponse(error=write_error(error))
-            responses = [response.SerializeToString()] if self.survives_refusals else []
-            return Answer(responses, refusals=[_bare(error)])
+            return self.refuse(error)
+        answers = [self.answer(each, shared=True) for each in request.requests]
+        response = pb.ComputeStreamResponse(responses=[each.responses[0] for each in answers])
+        return Answer(
+            [response.SerializeToString()],
+            sum([each.steps for each in answers]),
+            [error for each in answers for error in each.refusals],
+            [tally for each in answers for tally in each.tallies],
+        )
+
+    def refuse(self, error: InvalidRolloutError) -> Answer:
+        response = pb.ComputeStreamResponse(error=write_error(error))
+        responses = [response.SerializeToString()] if self.survives_refusals else []
+        return Answer(responses, refusals=[_bare(error)])
 
     def _compute(self, request: incoming.BatchRequest) -> Answer:
-        batch, layout = check(request.rollout, request.estimator, lengths=request.lengths)
+        estimator, (inputs, lengths), normalize, style = request
+        if isinstance(inputs, Rollout):
+            batch, layout = prepare(inputs, estimator, lengths=lengths)
+            steps = inputs.rewards.size
+        else:
+            batch, layout = check_responses(inputs, estimator, lengths)
+            steps = batch.size
+        tallies: list[Tally] | None = [] if self._tally else None
         try:
-            answer = estimate(batch)
+            answer = estimate(batch, tallies)
         except InvalidRolloutError as error:
             raise layout.locate(error) from None
-        writer = TensorWriter(request.style)
-        result = write_result(answer, batch, layout, writer, request.normalize)
-        return Answer([writer.frame(pb.ComputeStreamResponse, ("result", result))], batch.size)
+        writer = TensorWriter(style)
+        result = write_result(answer, batch, layout, writer, normalize)
+        response = writer.frame(pb.ComputeStreamResponse, ("result", result))
+        return Answer([response], steps, (), tallies or ())
 
 
 class OneBatch(Batches):
@@ -77,6 +96,7 @@ class Chunks:
     def __init__(self, limits: Limits, tally: bool = False) -> None:
         self._limits = limits
         self._decode = incoming.continuing_decoder(limits.max_request_steps)
+        self._tallies: list[Tally] | None = [] if tally else None
         self._rollout: Continuation | None = None
         self._style = Style.DATA
         self._start_bytes = 0
@@ -93,18 +113,19 @@ class Chunks:
         try:
             request = self._read(message)
             if isinstance(request, incoming.RequestSequence):
-                count, released = (
-                    len(request.requests),
-                    self._take(map(self._read, request.requests)),
-                )
-            else:
-                count, released = 1, self._take([request])
+                self._take(map(self._read, request.requests))
+                return self._results(acknowledged=len(request.requests))
+            self._take([request])
+            return self._results(acknowledged=1)
         except InvalidRolloutError as error:
-            response = pb.ContinueRolloutResponse(error=write_error(error))
-            return Answer([response.SerializeToString()], refusals=[_bare(error)])
-        if not released:
-            return Answer([pb.ContinueRolloutResponse(acknowledged=count).SerializeToString()])
-        return Answer(self._encode(released, count), sum(chunk.batch.size for chunk, _ in released))
+            return self.refuse(error)
+
+    def refuse(self, error: InvalidRolloutError) -> Answer:
+        answer = self._results(acknowledged=0)
+        answer.responses.append(
+            pb.ContinueRolloutResponse(error=write_error(error)).SerializeToString()
+        )
+        return answer._replace(refusals=[_bare(error)])
 
     def _read(self, message: bytes | memoryview) -> incoming.Continuing:
         try:
@@ -112,52 +133,71 @@ class Chunks:
         except InvalidRolloutError as error:
             if self._rollout is None:
                 raise
-            raise error.within(self._rollout.received.chunks, "chunk") from None
+            raise self._rollout.failure(
+                error.within(self._rollout.received.chunks, "chunk")
+            ) from None
 
-    def _take(self, requests: Iterable[incoming.Continuing]) -> Released:
-        flushed, steps = None, 0
+    def _take(self, requests: Iterable[incoming.Continuing]) -> None:
+        flushed, steps = False, 0
         for request in requests:
             match request, self._rollout, flushed:
-                case incoming.Start() as start, None, None:
+                case incoming.Start() as start, None, False:
                     self._start(start)
-                case incoming.Chunk() as chunk, Continuation() as rollout, None:
+                case incoming.Chunk() as chunk, Continuation() as rollout, False:
                     if self._style is not Style.PAYLOAD:
                         self._style = chunk.style
                     steps += rollout.add(chunk.rollout)
                     if steps > self._limits.max_request_steps:
                         raise TooLargeError("sequence", "is over the limit max_request_steps")
-                case incoming.Flush() as flush, Continuation() as rollout, None:
-                    flushed = rollout.flush(flush.last_values)
+                case incoming.Flush() as flush, Continuation() as rollout, False:
+                    rollout.flush(flush.last_values)
+                    flushed = True
                 case _:
                     raise InvalidRolloutError(
                         "start",
                         "must come first, once; then chunks, and flushes that end a message",
                     )
-        assert self._rollout is not None
-        return self._rollout.ready() if flushed is None else flushed
 
     def _start(self, start: incoming.Start) -> None:
         position = Position(*read_resume_state(start.resume_state, start.batch_shape))
         checks = ChunkChecks(
             start.estimator, start.batch_shape, start.lookahead, position.autoreset
         )
-        self._rollout = Continuation(checks, position, self._limits.max_stream_buffer_bytes)
+        max_bytes = self._limits.max_stream_buffer_bytes
+        self._rollout = Continuation(
+            checks, position, max_bytes, start.resume_schedule, self._tallies
+        )
         self._style = Style.PAYLOAD if start.compact else Style.DATA
         self._start_bytes = sum(array.nbytes for array in start.estimator.arrays.values())
 
-    def _encode(self, released: Released, requests: int) -> list[bytes]:
+    def _results(self, acknowledged: int) -> Answer:
+        """Take what has been released."""
+        released: list[Release] = []
+        if self._rollout:
+            released, self._rollout.released = self._rollout.released, []
+        if not released:
+            response = pb.ContinueRolloutResponse(acknowledged=acknowledged)
+            return Answer([response.SerializeToString()] if acknowledged else [])
+        tallies = []
+        if self._tallies:
+            tallies, self._tallies[:] = self._tallies.copy(), []
+        steps = sum(release.chunk.batch.size for release in released)
+        return Answer(self._encode(released, acknowledged), steps, (), tallies)
+
+    def _encode(self, released: list[Release], acknowledged: int) -> list[bytes]:
         """The results, in responses of moderate size."""
         responses = []
         results, writer, size = [], TensorWriter(self._style), 0
-        for number, (chunk, answer) in enumerate(released, 1):
-            results.append(write_result(answer, chunk.batch, chunk.layout, writer))
+        for number, (chunk, answer, due_bytes) in enumerate(released, 1):
+            results.append(write_result(answer, chunk.batch, chunk.axes, writer))
             size += chunk.nbytes
             if (last := number == len(released)) or size > _RESPONSE_BYTES:
                 response = writer.frame(
                     pb.ContinueRolloutResponse,
                     ("results", tuple(results)),
-                    ("acknowledged", requests if last else 0),
+                    ("acknowledged", acknowledged if last else 0),
                     ("resume_state", write_resume_state(*chunk.after)),
+                    ("resume_schedule", due_bytes),
                 )
                 responses.append(response)
                 results, writer, size = [], TensorWriter(self._style), 0
