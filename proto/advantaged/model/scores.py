@@ -43,6 +43,10 @@ class Scores:
         # Transposed, an index is (function, row) or (row,), which is the order of a batch's errors.
         given, last_rows = scores.T, self.last_rows[self.of_row]
         last, missing = given[..., last_rows], np.isnan(given)
+        needed = (last_rows == np.arange(len(last_rows))) & (self.tokens > 0)[self.of_row]
+        if not skip_nan and (missing & needed).any():
+            problem = "is nan; pass a number, or skip_nan=True if it means that there is no score"
+            raise NonFiniteError("scores", problem, first_index(missing & needed))
         if (differs := (given != last) & (given != 0) & ~missing).any():
             index = first_index(differs)
             raise InvalidRolloutError(
@@ -51,10 +55,6 @@ class Scores:
                 "row must hold that score, 0 or NaN. Pass a reward for one row as token_rewards",
                 index,
             )
-        needed = (last_rows == np.arange(len(last_rows))) & (self.tokens > 0)[self.of_row]
-        if not skip_nan and (missing & needed).any():
-            problem = "is nan; pass a number, or skip_nan=True if it means that there is no score"
-            raise NonFiniteError("scores", problem, first_index(missing & needed))
 
 
 class Spread(NamedTuple):
