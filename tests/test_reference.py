@@ -133,23 +133,22 @@ def form(rollout):
 )
 def test_episodes_match_the_reference(api, kind, lengths, batch, normalize, seed):
     rng = np.random.default_rng(seed)
-    axis, dtype = rng.integers(len(batch) + 1), pick(rng, np.float32, np.float64)
+    axis, autoreset = rng.integers(len(batch) + 1), pick(rng, "same_step", "next_step")
     estimator = random_estimator(rng, kind, (*batch[:axis], 1, *batch[axis:]))
-    axis = pick(rng, axis, axis - len(batch) - 1)
-    autoreset, rollouts = pick(rng, "same_step", "next_step"), []
+    axis, dtype = pick(rng, axis, axis - len(batch) - 1), pick(rng, np.float32, np.float64, None)
+    rollouts = []
     while len(rollouts) < len(lengths):
-        rollout = random_rollout(
-            rng, estimator, lengths[len(rollouts)], batch, axis, autoreset, dtype
-        )
+        length = lengths[len(rollouts)]
+        rollout = random_rollout(rng, estimator, length, batch, axis, autoreset, dtype)
         if not rollouts or form(rollout) == form(rollouts[0]):
             rollouts.append(rollout)
     expected = references(rollouts, estimator, normalize)
     assume(not normalize or is_well_spread(*expected))
     results = api.compute_episodes(rollouts, estimator, normalize=normalize)
-    for result, wanted in zip(results, expected, strict=True):
-        assert_same(result, wanted)
-        assert result.advantages.dtype == dtype
-        if not normalize:
+    for rollout, result, wanted in zip(rollouts, results, expected, strict=True):
+        assert_same(result, wanted, None if dtype else 1e-5)
+        assert result.advantages.dtype == rollout.rewards.dtype
+        if dtype and not normalize:
             assert_moments(result)
 
 

@@ -28,14 +28,18 @@ from tests.support.problems import (
     with_group_size,
 )
 from tests.support.reference import assert_moments, assert_same, is_well_spread, reference
-from tests.support.responses import as_rollout, response_problems
+from tests.support.responses import RESPONSE_KINDS, as_rollout, random_responses, response_problems
 from tests.support.servers import Server
 
+FEW_BYTES = ("--max-message-bytes=16KiB", "--max-request-bytes=16KiB")
 
-@pytest.fixture(scope="module", params=["--max-message-bytes=16KiB", "--max-request-steps=150"])
+
+@pytest.fixture(
+    scope="module", params=[FEW_BYTES, ("--max-request-steps=150",)], ids=["bytes", "steps"]
+)
 def cramped(request):
     """A client of a server that takes only small messages."""
-    with Server(request.param) as server, Client(server.address) as client:
+    with Server(*request.param) as server, Client(server.address) as client:
         yield client
 
 
@@ -87,6 +91,7 @@ def test_what_sees_the_whole_call_does_so_across_pieces(cramped, scale):
 def test_an_error_in_a_piece_of_responses_is_in_the_callers_coordinates(cramped, field, index):
     mask = np.tile(np.arange(9) % 2, (200, 1))
     arguments = {"mask": mask, "scores": np.ones((200, 2)), "values": np.ones(mask.shape)}
+    arguments["scores"][:100] = 0
     arguments[field][index] = np.nan
     with pytest.raises(InvalidRolloutError) as caught:
         cramped.compute(
@@ -108,10 +113,16 @@ def test_an_error_in_a_piece_is_in_the_callers_coordinates(api, field, time_axis
     assert (caught.value.field, caught.value.index) == (field, index)
 
 
+def repeated(expected, repeat):
+    for holder in filter(None, (expected, expected.groups)):
+        vars(holder).update({name: repeat(a) for name, a in vars(holder).items() if np.ndim(a)})
+    return expected
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(3))
 def test_a_large_batch_is_answered_as_the_small_ones_that_it_repeats(api, kind, seed):
-    rng, copies = np.random.default_rng(seed), 3000
+    rng, copies = np.random.default_rng([seed, KINDS.index(kind)]), 3000
     estimator = random_estimator(rng, kind, None)
     small = random_rollout(rng, estimator, 24, (6,), 0, pick(rng, "same_step", "next_step"))
     small.groups = np.arange(6) // 3
@@ -123,9 +134,26 @@ def test_a_large_batch_is_answered_as_the_small_ones_that_it_repeats(api, kind, 
     large = replace(small, **{n: np.tile(a, copies) for n, a in arrays.items() if np.ndim(a)})
     large.groups = np.arange(6 * copies) // 3
     result, expected = api.compute(large, estimator), reference(small, estimator)
-    for holder in filter(None, (expected, expected.groups)):
-        vars(holder).update({n: np.tile(a, copies) for n, a in vars(holder).items() if np.ndim(a)})
-    assert_same(result, expected)
+    assert_same(result, repeated(expected, lambda array: np.tile(array, copies)))
+
+
+@pytest.mark.parametrize("kind", RESPONSE_KINDS)
+@pytest.mark.parametrize("seed", range(3))
+def test_many_responses_are_answered_as_the_few_that_they_repeat(api, kind, seed):
+    rng, copies = np.random.default_rng([seed, RESPONSE_KINDS.index(kind)]), 1500
+    estimator = random_estimator(rng, kind, None)
+    if isinstance(estimator, GRPO) and estimator.scale == "batch":
+        estimator = replace(estimator, scale=True)
+    few = random_responses(rng, estimator, (12, 40))
+    many = few | {
+        n: np.concatenate([a] * copies) for n, a in few.items() if np.ndim(a) and n != "weights"
+    }
+    for name in many.keys() & {"groups", "trajectories"}:
+        many[name] = (
+            np.unique(many[name], return_inverse=True)[1] + np.arange(12 * copies) // 12 * 12
+        )
+    result, expected = api.compute(as_rollout(many), estimator), reference(few, estimator)
+    assert_same(result, repeated(expected, lambda array: np.concatenate([array] * copies)))
 
 
 def test_six_million_flat_steps_are_cut_at_episode_ends(client):
@@ -170,7 +198,7 @@ def test_2048_by_10000_works_at_default_limits(client):
 @pytest.mark.parametrize(
     ("flags", "limit"),
     [
-        (["--max-message-bytes=16KiB", "--max-request-bytes=16KiB"], r"16384 \(max_request_bytes"),
+        (FEW_BYTES, r"16384 \(max_request_bytes"),
         (["--max-request-steps=2000"], r"2000 \(max_request_steps"),
     ],
 )

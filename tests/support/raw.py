@@ -44,9 +44,10 @@ def array(message, payload=b""):
 
 
 def _groups(ids):
-    if np.asarray(ids).dtype.kind == "U":
-        return {"group_names": np.ravel(ids).tolist()}
-    return {"groups": tensor(ids)}
+    ids = np.asarray(ids)
+    if ids.dtype.kind == "U" and ids.size:
+        return {"group_names": ids.ravel().tolist()}
+    return {"groups": tensor(ids.astype(int))}
 
 
 def rollout_message(rollout):

@@ -16,6 +16,7 @@ class Episode:
     """For each valid row, the masked rows that follow it in the episode."""
     bootstrap: tuple | None = ("last_values", None)
     """The field and row of the value after the last step; None after a termination."""
+    ended: bool = False
 
 
 def batch_shape(rollout):
@@ -59,6 +60,7 @@ def episodes(rollout, index, column):
         elif episode.rows:
             episode.waiting[episode.rows[-1]].append(t)
         if terminated[t] or truncated[t]:
+            episode.ended = True
             if terminated[t]:
                 episode.bootstrap = None
             elif not next_step:
