@@ -182,7 +182,12 @@ class Rollout:
         per_token = {"values": values, "loss_mask": loss_mask}
         responses, _ = given.checked(mask, per_token)
         return cls(
-            mask=mask, values=values, loss_mask=loss_mask, groups=groups, responses=responses
+            mask=mask,
+            values=values,
+            loss_mask=loss_mask,
+            groups=groups,
+            time_axis=int(mask is not None),
+            responses=responses,
         )
 
 

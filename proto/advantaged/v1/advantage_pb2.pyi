@@ -1276,7 +1276,8 @@ global___ComputeResponse = ComputeResponse
 @typing.final
 class Part(google.protobuf.message.Message):
     """A slice of a request that is over `max_message_bytes`. Serialize the request, cut the bytes, and
-    send each slice in order as a message that has no other field. Only the whole is answered.
+    send each slice in order as a message that has no other field. Only the whole is answered. A part
+    that is malformed, or of a request that is too large, ends the call with a status.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -1627,7 +1628,7 @@ class GetInfoResponse(google.protobuf.message.Message):
     max_message_bytes: builtins.int
     """The largest message that it accepts."""
     max_request_steps: builtins.int
-    """The most steps, over all trajectories, in one message."""
+    """The most steps, over all trajectories, in one request."""
     max_streams: builtins.int
     """The most calls open at once in one worker; more are told UNAVAILABLE."""
     max_stream_buffer_bytes: builtins.int

@@ -82,7 +82,8 @@ class AdvantageServiceServicer(object):
     """
 
     def Compute(self, request, context):
-        """One batch, one result. Bad input ends the call with INVALID_ARGUMENT.
+        """One batch, one result. A refusal ends the call with INVALID_ARGUMENT or RESOURCE_EXHAUSTED, and
+        the details of its google.rpc.Status hold the Error.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

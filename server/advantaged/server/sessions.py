@@ -48,7 +48,7 @@ class Batches:
             if shared or not self.survives_refusals:
                 raise InvalidRolloutError("requests", "may be set only on a ComputeStream message")
         except InvalidRolloutError as error:
-            return self.refuse(error)
+            return self._refuse(error)
         answers = [self.answer(each, shared=True) for each in request.requests]
         response = pb.ComputeStreamResponse(responses=[each.responses[0] for each in answers])
         return Answer(
@@ -58,7 +58,7 @@ class Batches:
             [tally for each in answers for tally in each.tallies],
         )
 
-    def refuse(self, error: InvalidRolloutError) -> Answer:
+    def _refuse(self, error: InvalidRolloutError) -> Answer:
         response = pb.ComputeStreamResponse(error=write_error(error))
         responses = [response.SerializeToString()] if self.survives_refusals else []
         return Answer(responses, refusals=[_bare(error)])
@@ -118,9 +118,9 @@ class Chunks:
             self._take([request])
             return self._results(acknowledged=1)
         except InvalidRolloutError as error:
-            return self.refuse(error)
+            return self._refuse(error)
 
-    def refuse(self, error: InvalidRolloutError) -> Answer:
+    def _refuse(self, error: InvalidRolloutError) -> Answer:
         answer = self._results(acknowledged=0)
         answer.responses.append(
             pb.ContinueRolloutResponse(error=write_error(error)).SerializeToString()
