@@ -12,10 +12,11 @@ from advantaged.cli.bench import bench
 from advantaged.cli.demo import demo
 from advantaged.cli.health import health
 from advantaged.cli.serve import serve
+from advantaged.cli.top import top
 
 
 @click.group(
-    commands=[serve, demo, health, bench],
+    commands=[serve, demo, health, bench, top],
     context_settings={"show_default": True, "max_content_width": 100},
 )
 @click.version_option(package_name="advantaged")

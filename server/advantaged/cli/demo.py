@@ -5,24 +5,32 @@ import math
 import os
 import subprocess
 import sys
-import urllib.request
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 import click
-from prometheus_client.parser import text_string_to_metric_families
+import numpy as np
 
-from advantaged.cli.load import Load, run_load
+from advantaged.cli.load import Load, random_rollout, run_load
 from advantaged.cli.options import plain_errors
-from advantaged.client import GAE, Client, Rollout
+from advantaged.cli.replicas import Address, read_samples
+from advantaged.cli.watch import Watch
+from advantaged.client import GAE, Client, NonFiniteError, Rollout
 
 _ACTORS, _LENGTH, _WIDTH, _SECONDS = 3, 128, 8, 2.0
+_RUN, _BAD_ACTOR = "demo", "actor-3"
 
 
 @click.command()
 def demo() -> None:
-    """Run a server and a few actors, and show the metrics."""
+    """Run a server and a few actors, of which one goes bad, and show the metrics."""
+    # The other commands start faster without rich.
+    from rich.console import Console
+
+    from advantaged.cli.table import table
+
     for name in [name for name in os.environ if name.startswith("ADVANTAGED_")]:
         del os.environ[name]  # They describe some other server.
     with plain_errors(), _server() as (address, metrics_url), Client(address) as client:
@@ -33,17 +41,42 @@ def demo() -> None:
         click.echo(f"GAE with gamma 0.9 and lambda 0.95\n  residuals  {residuals}")
         click.echo(f"  advantages {advantages.round(4).tolist()}\n")
 
-        click.echo(f"{_ACTORS} actors stream {_LENGTH} x {_WIDTH} rollouts for {_SECONDS:g} s")
-        outcome = run_load(Load(client, GAE(), _LENGTH, _WIDTH, _ACTORS, _SECONDS, pipelined=True))
-        rate = outcome.rollouts / outcome.seconds
-        click.echo(
-            f"  throughput {rate * _LENGTH * _WIDTH:,.0f} steps/s ({rate:,.0f} rollouts/s)\n"
-        )
+        replica = Address.parse(metrics_url)
+        watch = Watch([replica])
+        watch.poll()
+        _stream(address)
+        _show_latency(replica)
+        _go_bad(address)
+        watch.poll()
+        click.echo(f"What `advantaged top {replica}` shows")
+        Console().print(table(watch.rows(), watch.replicas))
 
-        buckets = _latency_buckets(metrics_url)
-        click.echo(f"Latency of {buckets[math.inf]:,.0f} messages, from /metrics")
-        for share in (0.5, 0.9, 0.99):
-            click.echo(f"  p{share * 100:.0f} {_quantile(buckets, share) * 1e3:.2f} ms")
+
+def _stream(address: str) -> None:
+    click.echo(f"{_ACTORS} actors stream {_LENGTH} x {_WIDTH} rollouts for {_SECONDS:g} s")
+    client = Client(address, run=_RUN)
+    outcome = run_load(Load(client, GAE(), _LENGTH, _WIDTH, _ACTORS, _SECONDS, pipelined=True))
+    rate = outcome.rollouts / outcome.seconds
+    click.echo(f"  throughput {rate * _LENGTH * _WIDTH:,.0f} steps/s ({rate:,.0f} rollouts/s)\n")
+
+
+def _show_latency(replica: Address) -> None:
+    buckets = _latency_buckets(replica)
+    click.echo(f"Latency of {buckets[math.inf]:,.0f} messages, from /metrics")
+    for share in (0.5, 0.9, 0.99):
+        click.echo(f"  p{share * 100:.0f} {_quantile(buckets, share) * 1e3:.2f} ms")
+
+
+def _go_bad(address: str) -> None:
+    click.echo("\nEach actor sends five more rollouts, but one's values have become NaN\n")
+    for actor in (f"actor-{number + 1}" for number in range(_ACTORS)):
+        rollout = random_rollout(_LENGTH, _WIDTH, GAE())
+        if actor == _BAD_ACTOR:
+            rollout = replace(rollout, values=np.full((_LENGTH, _WIDTH), np.nan))
+        with Client(address, run=_RUN, actor=actor) as client:
+            for _ in range(5):
+                with suppress(NonFiniteError):
+                    client.compute(rollout, GAE())
 
 
 @contextmanager
@@ -66,12 +99,10 @@ def _server() -> Iterator[tuple[str, str]]:
             process.terminate()
 
 
-def _latency_buckets(url: str) -> dict[float, float]:
+def _latency_buckets(replica: Address) -> dict[float, float]:
     """The number of messages up to each bound, in seconds."""
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
-        families = list(text_string_to_metric_families(page.read().decode()))
     buckets: Counter[float] = Counter()
-    for sample in (sample for family in families for sample in family.samples):
+    for sample in read_samples(replica):
         if sample.name == "advantaged_request_duration_seconds_bucket":
             buckets[float(sample.labels["le"])] += int(sample.value)
     return dict(sorted(buckets.items()))

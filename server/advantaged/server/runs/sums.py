@@ -3,18 +3,20 @@
 Plain sums of x and x² fail in two ways. After one huge value, later ones are lost in rounding. And
 when the mean dwarfs the spread, the variance is lost in the difference of the two. So the sums are
 taken about a centre, and numbers that would not keep their precision in one band of sums get
-another. Most runs only ever have one band, with a centre of 0.
+another. Most runs only ever have one band for each quantity.
 """
 
 import itertools
 import math
+from collections import deque
 from dataclasses import dataclass
+from statistics import median_low
 
 from advantaged.model import Moments
 
 MAX_BANDS = 4
-BAND_SECONDS = 600.0
-"""A band is dropped when its run has gone on for this long without it."""
+BAND_SECONDS = 300.0
+"""A band that has been idle for this long is dropped, if it is huge or its room is needed."""
 
 _RANGE = 1e6  # Of the squares in one band. It leaves ten of float64's digits for a long run.
 _LARGEST = 1e150  # Larger numbers count as this one, so that their squares stay finite.
@@ -33,6 +35,11 @@ class Band:
     squares: float = 0.0
     """Σ(x − centre)²."""
 
+    @property
+    def size(self) -> float:
+        """Roughly the mean of x²."""
+        return self.centre**2 + self.squares / self.count
+
     def misfit(self, mean: float, variance: float, detail: float) -> float:
         """By what factor new numbers would swamp the band's, or their `detail` be swamped."""
         theirs, ours = variance + (mean - self.centre) ** 2, self.squares / self.count
@@ -47,7 +54,7 @@ class Sums:
     def __init__(self) -> None:
         self.bands: list[Band] = []
         self._numbers = itertools.count()
-        self._last_mean = 0.0
+        self._last_means = deque([0.0], maxlen=5)
 
     def add(self, moments: Moments, now: float) -> None:
         count = moments.count
@@ -60,23 +67,28 @@ class Sums:
         band.above += max(offset, 0.0) * count
         band.below += max(-offset, 0.0) * count
         band.squares += _finite((variance + offset**2) * count, _LARGEST**2)
-        self._last_mean = mean
-        self.bands = [each for each in self.bands if each is band or now - each.used < BAND_SECONDS]
+        self._last_means.append(mean)
+        huge = _RANGE * band.size or math.inf
+        self.bands = [b for b in self.bands if b.size <= huge or now - b.used < BAND_SECONDS]
 
     def _band_for(self, mean: float, variance: float, now: float) -> Band:
-        # The step from the last mean is spread too, and is all there is if each report is constant.
-        detail = variance + (mean - self._last_mean) ** 2
+        # How the mean moves is spread too, and is all there is if each report is constant.
+        detail = variance + median_low((mean - last) ** 2 for last in self._last_means)
         for band in self.bands:
             if band.misfit(mean, variance, detail) <= _RANGE:
                 band.used = now
                 return band
-        self.bands = [band for band in self.bands if now - band.used < BAND_SECONDS]
-        if len(self.bands) == MAX_BANDS:  # This is no use of the band, which so makes room in time.
-            return min(self.bands, key=lambda band: band.misfit(mean, variance, detail))
+        if len(self.bands) == MAX_BANDS:
+            idlest = min(self.bands, key=lambda band: band.used)
+            if now - idlest.used < BAND_SECONDS:
+                # The nearest band is not marked as used, so that room is made in time.
+                return min(self.bands, key=lambda band: band.misfit(mean, variance, detail))
+            self.bands.remove(idlest)
         centre = mean if mean**2 > _RANGE * variance else 0.0
         self.bands.append(Band(next(self._numbers), centre, born=now, used=now))
         return self.bands[-1]
 
 
 def _finite(number: float, limit: float) -> float:
-    return number if abs(number) <= limit else math.copysign(limit, -1 if number < 0 else 1)
+    """The number within ±limit. NaN, which only an overflow gives, becomes the limit."""
+    return max(number, -limit) if number <= limit else limit
