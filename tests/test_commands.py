@@ -7,10 +7,11 @@ from urllib.parse import urlsplit
 from tests.support.servers import Server, run_cli
 
 
-def test_demo_shows_the_worked_example_throughput_and_latency():
+def test_demo_shows_the_worked_example_throughput_latency_and_the_bad_actor():
     run = run_cli("demo", env={"ADVANTAGED_WORKERS": "for some other server"})
     assert run.returncode == 0, run.stderr
     assert re.search(r"(?s)2\.4895.*[1-9][\d,]* steps/s.*p50 \d.*p99 \d", run.stdout)
+    assert re.search(r"\ndemo +[1-9].* 5\n  actor-3 +5\n$", run.stdout)
 
 
 def test_health_and_bench_fail_plainly_once_the_server_is_gone():

@@ -1,44 +1,15 @@
 """The shipped dashboard and alerts, against a real Prometheus that scrapes a loaded server."""
 
-import json
 import re
-import socket
 import subprocess
-from contextlib import suppress
-from pathlib import Path
-from urllib.parse import urlencode, urlsplit
 
 import numpy as np
 import pytest
 
 from advantaged.client import GAE, Client, InvalidRolloutError, Rollout
 from tests.support.problems import plain_rollout
+from tests.support.prometheus import ALERTS, DEPLOY, SERVICE_PANELS, Prometheus
 from tests.support.servers import Server, http_get, wait_until
-
-DEPLOY = Path(__file__).parents[2] / "deploy"
-ALERTS = DEPLOY / "prometheus/alerts.yml"
-PANELS = json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"]
-
-
-class Prometheus:
-    def __init__(self, address):
-        self._address = address
-
-    def get(self, path, **parameters):
-        url = f"http://{self._address}/api/v1/{path}?{urlencode(parameters)}"
-        return json.loads(http_get(url))["data"]
-
-    def values(self, query):
-        return [float(series["value"][1]) for series in self.get("query", query=query)["result"]]
-
-    def scrapes(self):
-        with suppress(OSError):  # It is still starting.
-            return sum(self.values("sum_over_time(up[10m])"))
-        return 0
-
-    def firing(self):
-        alerts = self.get("alerts")["alerts"]
-        return {alert["labels"]["alertname"] for alert in alerts if alert["state"] == "firing"}
 
 
 def promtool(*arguments, stdin=None):
@@ -55,39 +26,23 @@ def replica(request):
 @pytest.fixture(scope="module")
 def prometheus(replica, tmp_path_factory):
     """A Prometheus with the shipped alerts that has scraped the replica under load."""
-    directory = tmp_path_factory.mktemp("prometheus")
-    targets = [{"targets": [urlsplit(replica.metrics_url).netloc]}]
-    config = {
-        "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
-        "rule_files": [str(ALERTS)],
-        "scrape_configs": [{"job_name": "advantaged", "static_configs": targets}],
-    }
-    (directory / "prometheus.yml").write_text(json.dumps(config))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [
-        *("prometheus", "--log.level=warn", f"--web.listen-address={address}"),
-        *(f"--config.file={directory}/prometheus.yml", f"--storage.tsdb.path={directory}/data"),
-    ]
-    with subprocess.Popen(command) as process, Client(replica.address) as client:
-        try:
-            api = Prometheus(address)
-            wait_until(api.scrapes, 60, "the first scrape")
+    with (
+        Prometheus([replica], tmp_path_factory.mktemp("prometheus")) as api,
+        Client(replica.address) as client,
+    ):
 
-            def loaded_for_a_few_scrapes():
-                list(client.pipeline([plain_rollout(128, 8)] * 16, GAE()))
-                return api.scrapes() >= 5
+        def loaded_for_a_few_scrapes():
+            list(client.pipeline([plain_rollout(128, 8)] * 16, GAE()))
+            return api.scrapes() >= 5
 
-            wait_until(loaded_for_a_few_scrapes, 30)
-            yield api
-        finally:
-            process.kill()
+        wait_until(loaded_for_a_few_scrapes, 30)
+        yield api
 
 
 def test_every_dashboard_query_returns_data(prometheus):
     assert prometheus.get("label/job/values") == ["advantaged"]
     idle = set()
-    for panel in PANELS:
+    for panel in SERVICE_PANELS:
         for target in panel["targets"]:
             query = target["expr"].replace("$job", "advantaged").replace("$__rate_interval", "1m")
             values = prometheus.values(query)
@@ -98,7 +53,8 @@ def test_every_dashboard_query_returns_data(prometheus):
 
 
 def test_the_alerts_read_series_that_exist(prometheus):
-    selectors = re.findall(r"\b(?:advantaged_\w+|up)\b(?:\{.*?\})?", ALERTS.read_text())
+    service_rules = ALERTS.read_text().partition("name: advantaged-runs")[0]
+    selectors = re.findall(r"\b(?:advantaged_\w+|up)\b(?:\{.*?\})?", service_rules)
     assert selectors
     assert [selector for selector in selectors if not prometheus.values(selector)] == []
 

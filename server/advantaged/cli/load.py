@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor, wait
 from dataclasses import dataclass
 from multiprocessing.synchronize import Barrier, Event
 from threading import BrokenBarrierError
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from advantaged.client import Client, Estimator, Rollout
 from advantaged.server.signals import ignoring_ctrl_c
 
 _START_SECONDS = 120.0
+_AHEAD_ROLLOUTS, _AHEAD_STEPS = 256, 1 << 21  # About what `pipeline` keeps in flight for a list.
 _start: Barrier
 _abort: Event
 
@@ -22,10 +24,15 @@ def random_rollout(length: int, width: int, estimator: Estimator, seed: int = 0)
     """A time-major float32 rollout with 1% episode ends, and whatever else `estimator` needs."""
     rng = np.random.default_rng(seed)
     rewards, values = rng.standard_normal((2, length, width), np.float32)
+    bootstrap: dict[str, Any] = (
+        {"next_values": rng.standard_normal((length, width), np.float32)}
+        if "next_values" in estimator.needs
+        else {"last_values": rng.standard_normal(width, np.float32)}
+    )
     return Rollout(
         rewards=rewards,
         values=values,
-        last_values=rng.standard_normal(width, np.float32),
+        **bootstrap,
         terminated=rng.random((length, width), np.float32) < 0.01,
         autoreset="same_step",
         log_ratios=0.1 * values[::-1] if "log_ratios" in estimator.needs else None,
@@ -85,6 +92,7 @@ def _enter(start: Barrier, abort: Event) -> None:
 
 def _act(load: Load, seed: int) -> Outcome:
     rollout = random_rollout(load.length, load.width, load.estimator, seed)
+    ahead = max(2, min(_AHEAD_ROLLOUTS, _AHEAD_STEPS // (load.length * load.width)))
     sent_at: list[float] = []
 
     def rollouts() -> Iterator[Rollout]:
@@ -102,7 +110,7 @@ def _act(load: Load, seed: int) -> Outcome:
             return Outcome(0.0, [])
         began = time.perf_counter()
         results = (
-            client.pipeline(rollouts(), load.estimator)
+            client.pipeline(rollouts(), load.estimator, ahead=ahead)
             if load.pipelined
             else (client.compute(each, load.estimator) for each in rollouts())
         )

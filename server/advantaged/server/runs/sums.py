@@ -45,7 +45,7 @@ class Band:
         theirs, ours = variance + (mean - self.centre) ** 2, self.squares / self.count
         if not theirs:
             return 0.0
-        return max(theirs / ours if ours else 0.0, max(theirs, ours) / (detail or theirs))
+        return max(theirs / (self.size or theirs), max(theirs, ours) / (detail or theirs))
 
 
 class Sums:
@@ -84,7 +84,7 @@ class Sums:
                 # The nearest band is not marked as used, so that room is made in time.
                 return min(self.bands, key=lambda band: band.misfit(mean, variance, detail))
             self.bands.remove(idlest)
-        centre = mean if mean**2 > _RANGE * variance else 0.0
+        centre = mean if abs(mean) > 10 * math.sqrt(variance) else 0.0
         self.bands.append(Band(next(self._numbers), centre, born=now, used=now))
         return self.bands[-1]
 
