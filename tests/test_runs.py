@@ -47,7 +47,10 @@ def test_pieces_of_a_batch_count_as_the_batch():
 def test_chunks_count_once_each(server):
     run = Run(0)
     chunks = [replace(run.rollout(), last_values=None) for _ in range(10)]
-    with Client(server.address, run="chunks") as client, client.stream(VTrace(), 4) as stream:
+    with (
+        Client(server.address, run="chunks") as client,
+        client.stream(VTrace(), batch_shape=4) as stream,
+    ):
         results = [result for chunk in chunks for result in stream.push(chunk)]
         results += stream.flush(np.zeros(4))
     for chunk, result in zip(chunks, results, strict=True):

@@ -83,7 +83,7 @@ class Run:
 
     def expected(self):
         return {
-            name: pytest.approx(figure, rel=1e-6, abs=1e-7)
+            name: figure and pytest.approx(figure, rel=1e-6, abs=1e-7)
             for name, figure in self.figures().items()
         }
 

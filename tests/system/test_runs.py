@@ -53,7 +53,8 @@ def assert_panels_agree(prometheus, runs, since):
             # Prometheus stretches each series to the window's edges, which counts feel most.
             share = 0.2 if figure in ("steps", "episodes", "refusals") else 0.02
             slack = 0 if figure == "refusals" else 0.002
-            assert shown[figure] == pytest.approx(value, rel=share, abs=slack), (name, figure)
+            expected = value and pytest.approx(value, rel=share, abs=slack)
+            assert shown[figure] == expected, (name, figure)
 
 
 def test_the_panels_agree_with_the_results_through_restarts_and_a_huge_value(tmp_path):
