@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from advantaged.model.arrange.axes import Layout, require_broadcastable
-from advantaged.model.arrange.joins import SideBySide, require_alike
+from advantaged.model.arrange.joins import EndToEnd, require_alike
 from advantaged.model.arrange.tokens import Spans, TokenLayout, Tokens
 from advantaged.model.arrange.totals import Totals
 from advantaged.model.arrange.trajectories import Trajectories
@@ -60,7 +60,7 @@ def prepare(
     return check_responses(responses, estimator, None)[0], totals
 
 
-def prepare_episodes(rollouts: Iterable[Rollout], estimator: Estimator) -> SideBySide | None:
+def prepare_episodes(rollouts: Iterable[Rollout], estimator: Estimator) -> EndToEnd | None:
     """The arguments of one `compute_episodes`, or None if there are no rollouts."""
     require_estimator(estimator)
     require_many(rollouts)
@@ -80,7 +80,7 @@ def prepare_episodes(rollouts: Iterable[Rollout], estimator: Estimator) -> SideB
             raise error.within(position) from None
         members.append((batch, layout))
         options |= batch.options
-    return SideBySide(members) if members else None
+    return EndToEnd(members) if members else None
 
 
 def require_rollout(rollout: object) -> None:

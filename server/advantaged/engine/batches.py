@@ -1,7 +1,9 @@
 """One batch from end to end: resolve, estimate, prove finite."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 import numpy as np
 
@@ -9,9 +11,11 @@ from advantaged.engine.diagnosis import diagnose
 from advantaged.engine.formulas import FORMULAS
 from advantaged.engine.groups import estimate_groups
 from advantaged.engine.resolution import resolve
+from advantaged.engine.scan import widest_with_same_bits
 from advantaged.engine.steps import Steps
 from advantaged.engine.tally import Tally, tally_of
 from advantaged.model import Estimator, InvalidRolloutError, Moments, Result, Rollout
+from advantaged.model.arrange.joins import SideBySide
 from advantaged.model.arrange.pieces import PIECE_STEPS, Assembly, split
 from advantaged.model.arrange.trajectories import Trajectories
 from advantaged.model.arrays import Shape
@@ -61,6 +65,29 @@ def estimate(batch: Batch, tallies: list[Tally] | None = None) -> Estimate:
         except InvalidRolloutError as error:
             raise piece.locate(error) from None
     return assembly.estimate()
+
+
+def estimate_together(
+    batches: Mapping[int, Batch], tallies: list[Tally] | None
+) -> dict[int, Estimate]:
+    """The answers of those batches that gain from sharing a pass. They get the bits that they would
+    get alone. The rest are left out, and so are all that shared a pass with a bad one.
+    """
+    alike = defaultdict(list)
+    for key, batch in batches.items():
+        if batch.lengths is None and batch.size and "mask" not in batch.per_step:
+            fields = *batch.per_step, *batch.per_trajectory, *batch.options.values()
+            alike[batch.shape, batch.dtype, id(batch.estimator), fields].append(key)
+    answers: dict[int, Estimate] = {}
+    for ((length, width), *_), keys in alike.items():
+        most = max(widest_with_same_bits(length) // width, 1)
+        for some in (keys[start : start + most] for start in range(0, len(keys), most)):
+            if len(some) > 1:
+                joined = SideBySide([batches[key] for key in some])
+                with suppress(InvalidRolloutError):
+                    whole = _estimate_whole(joined.batch, tallies)
+                    answers.update(zip(some, joined.estimates(whole), strict=True))
+    return answers
 
 
 def _estimate_whole(batch: Batch, tallies: list[Tally] | None) -> Estimate:

@@ -34,6 +34,11 @@ def scan(b: Array, c: Array) -> Array:
     return b
 
 
+def widest_with_same_bits(length: int) -> int:
+    """Up to this width, a column's result does not depend on how many others are beside it."""
+    return min(_SMALL_STEPS // length, _WIDE_COLUMNS - 1)
+
+
 def _by_rows(b: Array, c: Array) -> None:
     later = b[-1]
     carried = np.empty_like(later)

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from advantaged.engine.batches import estimate
+from advantaged.engine.batches import estimate, estimate_together
 from advantaged.engine.continuation import Continuation, Position, Release
 from advantaged.engine.tally import Tally
 from advantaged.model import InvalidRolloutError, Rollout, TooLargeError
+from advantaged.model.arrange.axes import Layout
+from advantaged.model.batch import Batch, Estimate
 from advantaged.model.calls import prepare
 from advantaged.model.checks import check_responses
 from advantaged.model.chunks import ChunkChecks
@@ -29,6 +31,12 @@ class Answer(NamedTuple):
     """What was answered adds these to its run's figures, if the session keeps them."""
 
 
+class _Checked(NamedTuple):
+    request: incoming.BatchRequest
+    batch: Batch
+    layout: Layout
+
+
 class Batches:
     """ComputeStream."""
 
@@ -40,46 +48,70 @@ class Batches:
         self._decode_shared = incoming.batch_decoder(min(limits.max_request_steps, _SHARING_STEPS))
         self._tally = tally
 
-    def answer(self, message: bytes | memoryview, shared: bool = False) -> Answer:
-        try:
-            request = (self._decode_shared if shared else self._decode)(message)
-            if isinstance(request, incoming.BatchRequest):
-                return self._compute(request)
-            if shared or not self.survives_refusals:
-                raise InvalidRolloutError("requests", "may be set only on a ComputeStream message")
-        except InvalidRolloutError as error:
-            return self._refuse(error)
-        answers = [self.answer(each, shared=True) for each in request.requests]
-        response = pb.ComputeStreamResponse(responses=[each.responses[0] for each in answers])
-        return Answer(
-            [response.SerializeToString()],
-            sum([each.steps for each in answers]),
-            [error for each in answers for error in each.refusals],
-            [tally for each in answers for tally in each.tallies],
-        )
-
-    def _refuse(self, error: InvalidRolloutError) -> Answer:
-        response = pb.ComputeStreamResponse(error=write_error(error))
-        responses = [response.SerializeToString()] if self.survives_refusals else []
-        return Answer(responses, refusals=[_bare(error)])
-
-    def _compute(self, request: incoming.BatchRequest) -> Answer:
-        estimator, (inputs, lengths), normalize, style = request
-        if isinstance(inputs, Rollout):
-            batch, layout = prepare(inputs, estimator, lengths=lengths)
-            steps = inputs.rewards.size
-        else:
-            batch, layout = check_responses(inputs, estimator, lengths)
-            steps = batch.size
+    def answer(self, message: bytes) -> Answer:
         tallies: list[Tally] | None = [] if self._tally else None
         try:
-            answer = estimate(batch, tallies)
+            request = self._decode(message)
+            if isinstance(request, incoming.RequestSequence) and self.survives_refusals:
+                return self._answer_all(request.requests, tallies)
+            checked = _check(request)
+            return Answer([_respond(checked, None, tallies)], _steps(checked), (), tallies or ())
         except InvalidRolloutError as error:
-            raise layout.locate(error) from None
-        writer = TensorWriter(style)
-        result = write_result(answer, batch, layout, writer, normalize)
-        response = writer.frame(pb.ComputeStreamResponse, ("result", result))
-        return Answer([response], steps, (), tallies or ())
+            return Answer([_refusal(error)] if self.survives_refusals else [], 0, [_bare(error)])
+
+    def _answer_all(
+        self, messages: Sequence[bytes | memoryview], tallies: list[Tally] | None
+    ) -> Answer:
+        good, refusals, responses = {}, {}, [b""] * len(messages)
+        for number, message in enumerate(messages):
+            try:
+                good[number] = _check(self._decode_shared(message))
+            except InvalidRolloutError as error:
+                refusals[number] = _bare(error)
+        shared = estimate_together({number: each.batch for number, each in good.items()}, tallies)
+        for number, checked in good.items():
+            try:
+                responses[number] = _respond(checked, shared.get(number), tallies)
+            except InvalidRolloutError as error:
+                refusals[number] = _bare(error)
+        for number, refusal in refusals.items():
+            responses[number] = _refusal(refusal)
+        steps = sum([_steps(each) for number, each in good.items() if number not in refusals])
+        response = pb.ComputeStreamResponse(responses=responses).SerializeToString()
+        return Answer([response], steps, [*refusals.values()], tallies or ())
+
+
+def _check(request: incoming.BatchRequest | incoming.RequestSequence) -> _Checked:
+    if isinstance(request, incoming.RequestSequence):
+        raise InvalidRolloutError("requests", "may be set only on a ComputeStream message itself")
+    inputs, lengths = request.inputs
+    if isinstance(inputs, Rollout):
+        return _Checked(request, *prepare(inputs, request.estimator, lengths=lengths))
+    return _Checked(request, *check_responses(inputs, request.estimator, lengths))
+
+
+def _respond(checked: _Checked, known: Estimate | None, tallies: list[Tally] | None) -> bytes:
+    """The response to a request whose estimate may be known already."""
+    request, batch, layout = checked
+    before = len(tallies or ())
+    try:
+        answer = known or estimate(batch, tallies)
+    except InvalidRolloutError as error:
+        if tallies:
+            del tallies[before:]  # Those of its good pieces.
+        raise layout.locate(error) from None
+    writer = TensorWriter(request.style)
+    result = write_result(answer, batch, layout, writer, request.normalize)
+    return writer.frame(pb.ComputeStreamResponse, ("result", result))
+
+
+def _steps(checked: _Checked) -> int:
+    inputs, _ = checked.request.inputs
+    return int(inputs.rewards.size) if isinstance(inputs, Rollout) else checked.batch.size
+
+
+def _refusal(error: InvalidRolloutError) -> bytes:
+    return pb.ComputeStreamResponse(error=write_error(error)).SerializeToString()
 
 
 class OneBatch(Batches):

@@ -1,9 +1,9 @@
-"""Joining batches: side by side for `compute_episodes`, and one after another for a stream."""
+"""Joining batches: the episodes of one call, small calls that are alike, or a stream's chunks."""
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,7 @@ def _joined(batches: Sequence[Batch], **changes: Any) -> Batch:
     )
 
 
-class SideBySide:
+class EndToEnd:
     """Rollouts as the trajectories of one packed batch."""
 
     def __init__(self, members: Sequence[tuple[Batch, Layout]]) -> None:
@@ -108,6 +108,41 @@ class SideBySide:
             results.append(layout.result(part, batch))
             results[-1].is_normalized = normalize
         return results
+
+
+class SideBySide:
+    """Rows of one shape and with the same fields, as the columns of one batch."""
+
+    def __init__(self, batches: Sequence[Batch]) -> None:
+        first = batches[0]
+        self._width = first.shape[1]
+        self.batch = replace(
+            first,
+            per_step={
+                name: np.concatenate([batch.per_step[name] for batch in batches], axis=1)
+                for name in first.per_step
+            },
+            per_trajectory={
+                name: np.concatenate([batch.per_trajectory[name] for batch in batches])
+                for name in first.per_trajectory
+            },
+            shape=(first.shape[0], self._width * len(batches)),
+        )
+
+    def estimates(self, whole: Estimate) -> list[Estimate]:
+        """Each batch's own."""
+        length = self.batch.shape[0]
+        advantages: Any
+        advantages, returns, masks = (
+            repeat(None)
+            if array is None
+            else array.reshape(length, -1, self._width).swapaxes(0, 1).copy()
+            for array in (whole.advantages, whole.returns, whole.mask)
+        )
+        return [
+            Estimate(own, own_returns, mask, Moments.of(own, mask))
+            for own, own_returns, mask in zip(advantages, returns, masks, strict=False)
+        ]
 
 
 class InSuccession:
