@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import count
 from typing import Generic, TypeVar
 
 from advantaged.model import Estimator, InvalidRolloutError, Result, Rollout, TooLargeError
@@ -17,6 +18,7 @@ from advantaged.wire.revisions import for_revision_1
 T = TypeVar("T")
 
 _HEADER_BYTES = 1024
+_ids = count()
 
 
 class Job(Generic[T]):
@@ -73,7 +75,7 @@ class Job(Generic[T]):
             self._pieces = list(split(with_whole_view(batch) if grouped else batch, wanted, most))
         except InvalidRolloutError as error:
             raise self._locate(error) from None
-        self._assembly = Assembly(batch, self._pieces)
+        self._assembly, self._id = Assembly(batch, self._pieces), next(_ids)
         return len(self._pieces)
 
     def request(self, number: int, limits: MessageLimits) -> bytes:
@@ -84,7 +86,8 @@ class Job(Generic[T]):
         try:
             if limits.revision == 1:
                 batch, self._rewritten[number] = for_revision_1(batch)
-            message = batch_request(batch, limits.revision)
+            piece = (self._id, len(self._pieces) - 1 - number) if self._pieces else None
+            message = batch_request(batch, limits.revision, piece)
             if excess := limits.excess(len(message), batch.size):
                 raise _too_large(batch, excess)
         except InvalidRolloutError as error:

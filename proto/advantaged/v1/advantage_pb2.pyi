@@ -1311,6 +1311,7 @@ class ComputeStreamRequest(google.protobuf.message.Message):
     COMPACT_FIELD_NUMBER: builtins.int
     STRICT_ROLLOUT_FIELD_NUMBER: builtins.int
     RESPONSES_FIELD_NUMBER: builtins.int
+    PIECE_FIELD_NUMBER: builtins.int
     REQUESTS_FIELD_NUMBER: builtins.int
     PART_FIELD_NUMBER: builtins.int
     payload: builtins.bytes
@@ -1336,6 +1337,13 @@ class ComputeStreamRequest(google.protobuf.message.Message):
         """In place of `rollout`."""
 
     @property
+    def piece(self) -> global___Tensor:
+        """Optional, for a batch that the client has cut into several requests. Two integers: an id of
+        the batch, and how many of its requests follow. A run's figures then count the batch as a whole:
+        one refusal at most, and no steps if there is one.
+        """
+
+    @property
     def requests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """In place of all other fields: up to 1024 serialized ComputeStreamRequests that were waiting to
         be sent, none of which has this field or `part`. Each is answered as if it had come alone, but
@@ -1356,11 +1364,12 @@ class ComputeStreamRequest(google.protobuf.message.Message):
         compact: builtins.bool = ...,
         strict_rollout: global___Rollout | None = ...,
         responses: global___Responses | None = ...,
+        piece: global___Tensor | None = ...,
         requests: collections.abc.Iterable[builtins.bytes] | None = ...,
         part: global___Part | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["estimator", b"estimator", "part", b"part", "responses", b"responses", "rollout", b"rollout", "strict_rollout", b"strict_rollout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["compact", b"compact", "estimator", b"estimator", "normalize", b"normalize", "part", b"part", "payload", b"payload", "requests", b"requests", "responses", b"responses", "rollout", b"rollout", "strict_rollout", b"strict_rollout"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["estimator", b"estimator", "part", b"part", "piece", b"piece", "responses", b"responses", "rollout", b"rollout", "strict_rollout", b"strict_rollout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["compact", b"compact", "estimator", b"estimator", "normalize", b"normalize", "part", b"part", "payload", b"payload", "piece", b"piece", "requests", b"requests", "responses", b"responses", "rollout", b"rollout", "strict_rollout", b"strict_rollout"]) -> None: ...
 
 global___ComputeStreamRequest = ComputeStreamRequest
 

@@ -16,12 +16,18 @@ from advantaged.wire.revisions import new_field
 from advantaged.wire.tensors import Style, TensorReader
 
 
+class PieceOf(NamedTuple):
+    call: int
+    following: int
+
+
 class BatchRequest(NamedTuple):
     estimator: Estimator
     inputs: tuple[Rollout | PackedResponses, Array | None]
     """With their lengths."""
     normalize: bool
     style: Style
+    piece: PieceOf | None
 
 
 class Start(NamedTuple):
@@ -95,7 +101,21 @@ def _plan_batch(
         rollout = request.rollout if request.HasField("rollout") else request.strict_rollout
         inputs, style = plan_inputs(Rollout, rollout, tensors), _style_of(rollout.rewards)
     normalize, style = request.normalize, Style.PAYLOAD if request.compact else style
-    return lambda payload: BatchRequest(estimator(payload), inputs(payload), normalize, style)
+    piece = _plan_piece(request.piece) if request.HasField("piece") else None
+    return lambda payload: BatchRequest(
+        estimator(payload), inputs(payload), normalize, style, piece(payload) if piece else None
+    )
+
+
+def _plan_piece(tensor: pb.Tensor) -> Plan[PieceOf]:
+    read_numbers = TensorReader().plan("piece", tensor)
+
+    def read(payload: memoryview) -> PieceOf:
+        if (numbers := read_numbers(payload)).shape != (2,):
+            raise InvalidRolloutError("piece", "must be two integers")
+        return PieceOf(*numbers.tolist())
+
+    return read
 
 
 def _plan_continuing(tensors: TensorReader, request: pb.ContinueRolloutRequest) -> Plan[Continuing]:

@@ -17,7 +17,7 @@ from advantaged.wire.revisions import new_field, too_old
 from advantaged.wire.tensors import TensorWriter
 
 
-def batch_request(batch: Batch, revision: int) -> bytes:
+def batch_request(batch: Batch, revision: int, piece: tuple[int, int] | None = None) -> bytes:
     """For revision 1 the batch is a plain rollout, and anything new raises ServerTooOldError."""
     tensors, new = TensorWriter(), revision > 1
     place = ("strict_rollout" if batch.inputs is Rollout else "responses") if new else "rollout"
@@ -26,6 +26,7 @@ def batch_request(batch: Batch, revision: int) -> bytes:
         (place, write_inputs(batch, tensors, sparse=new)),
         ("estimator", write_estimator(batch, tensors)),
         ("compact", True),
+        ("piece", tensors.write(np.array(piece)) if piece and new else None),
     )
     if not new:
         _require_old_batch(request)
@@ -61,12 +62,6 @@ def flush_request(last_values: Array | None) -> bytes:
     tensors = TensorWriter()
     flush = Fields([] if last_values is None else [("last_values", tensors.write(last_values))])
     return tensors.frame(pb.ContinueRolloutRequest, ("flush", flush))
-
-
-def sequence_request(requests: list[bytes]) -> bytes:
-    tensors = TensorWriter()
-    parts = tuple(tensors.write(np.frombuffer(request, np.uint8)) for request in requests)
-    return tensors.frame(pb.ContinueRolloutRequest, ("sequence", Fields([("requests", parts)])))
 
 
 def _plan_nothing_new(request: Message) -> Plan[None]:

@@ -75,9 +75,11 @@ def estimate_together(
     """
     alike = defaultdict(list)
     for key, batch in batches.items():
-        if batch.lengths is None and batch.size and "mask" not in batch.per_step:
-            fields = *batch.per_step, *batch.per_trajectory, *batch.options.values()
-            alike[batch.shape, batch.dtype, id(batch.estimator), fields].append(key)
+        estimator, plain = batch.estimator, batch.lengths is None and "mask" not in batch.per_step
+        if plain and batch.size and not estimator.arrays:
+            inputs = *batch.per_step, *batch.per_trajectory, *batch.options.values()
+            settings = type(estimator), *estimator.settings.values()
+            alike[batch.shape, batch.dtype, inputs, settings].append(key)
     answers: dict[int, Estimate] = {}
     for ((length, width), *_), keys in alike.items():
         most = max(widest_with_same_bits(length) // width, 1)

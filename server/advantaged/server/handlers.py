@@ -93,6 +93,8 @@ class Handlers:
                 code = await self._run(call, session, context, series)
             finally:
                 self._admission.leave(call)
+                if call.caller.run:
+                    INTAKE.add(call.caller, session.close(), 0)
                 series.handled(code).inc()
 
         return grpc.stream_stream_rpc_method_handler(handle)

@@ -1,6 +1,7 @@
 """What each RPC does with a message: decode, check, estimate, encode. Bytes in, bytes out."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from advantaged.engine.batches import estimate, estimate_together
@@ -12,6 +13,7 @@ from advantaged.model.batch import Batch, Estimate
 from advantaged.model.calls import prepare
 from advantaged.model.checks import check_responses
 from advantaged.model.chunks import ChunkChecks
+from advantaged.server.pieces import OpenCalls
 from advantaged.server.settings import MIB, Limits
 from advantaged.v1 import advantage_pb2 as pb
 from advantaged.wire import incoming
@@ -23,11 +25,12 @@ _RESPONSE_BYTES = 2 * MIB  # Of chunks, whose results are about half as large.
 _SHARING_STEPS = 1 << 18  # The most for a request that shares its message.
 
 
-class Answer(NamedTuple):
+@dataclass(slots=True)
+class Answer:
     responses: list[bytes]
-    steps: int = 0
-    refusals: Sequence[InvalidRolloutError] = ()
-    tallies: Sequence[Tally] = ()
+    steps: int
+    refusals: list[InvalidRolloutError]
+    tallies: list[Tally]
     """What was answered adds these to its run's figures, if the session keeps them."""
 
 
@@ -47,38 +50,61 @@ class Batches:
         self._decode = incoming.batch_decoder(limits.max_request_steps)
         self._decode_shared = incoming.batch_decoder(min(limits.max_request_steps, _SHARING_STEPS))
         self._tally = tally
+        self._open_calls = OpenCalls()
 
     def answer(self, message: bytes) -> Answer:
-        tallies: list[Tally] | None = [] if self._tally else None
+        answer = Answer([], 0, [], [])
         try:
             request = self._decode(message)
             if isinstance(request, incoming.RequestSequence) and self.survives_refusals:
-                return self._answer_all(request.requests, tallies)
-            checked = _check(request)
-            return Answer([_respond(checked, None, tallies)], _steps(checked), (), tallies or ())
+                response = self._respond_to_all(request.requests, answer)
+            else:
+                response = self._respond(_check(request), None, answer)
         except InvalidRolloutError as error:
-            return Answer([_refusal(error)] if self.survives_refusals else [], 0, [_bare(error)])
+            response = self._refuse(error, None, answer)
+        if self.survives_refusals or not answer.refusals:
+            answer.responses.append(response)
+        return answer
 
-    def _answer_all(
-        self, messages: Sequence[bytes | memoryview], tallies: list[Tally] | None
-    ) -> Answer:
-        good, refusals, responses = {}, {}, [b""] * len(messages)
+    def close(self) -> list[Tally]:
+        """The tallies that no answer has had yet."""
+        return self._open_calls.close()
+
+    def _respond_to_all(self, messages: Sequence[bytes | memoryview], answer: Answer) -> bytes:
+        good, responses = {}, [b""] * len(messages)
         for number, message in enumerate(messages):
             try:
                 good[number] = _check(self._decode_shared(message))
             except InvalidRolloutError as error:
-                refusals[number] = _bare(error)
-        shared = estimate_together({number: each.batch for number, each in good.items()}, tallies)
+                responses[number] = self._refuse(error, None, answer)
+        whole = {number: each.batch for number, each in good.items() if not each.request.piece}
+        shared = estimate_together(whole, answer.tallies if self._tally else None)
         for number, checked in good.items():
-            try:
-                responses[number] = _respond(checked, shared.get(number), tallies)
-            except InvalidRolloutError as error:
-                refusals[number] = _bare(error)
-        for number, refusal in refusals.items():
-            responses[number] = _refusal(refusal)
-        steps = sum([_steps(each) for number, each in good.items() if number not in refusals])
-        response = pb.ComputeStreamResponse(responses=responses).SerializeToString()
-        return Answer([response], steps, [*refusals.values()], tallies or ())
+            responses[number] = self._respond(checked, shared.get(number), answer)
+        return pb.ComputeStreamResponse(responses=responses).SerializeToString()
+
+    def _respond(self, checked: _Checked, known: Estimate | None, answer: Answer) -> bytes:
+        """The response to a request whose estimate may be known. It is counted in `answer`."""
+        (_, (inputs, _), normalize, style, piece), batch, layout = checked
+        tallies: list[Tally] = []
+        try:
+            known = known or estimate(batch, tallies if self._tally else None)
+        except InvalidRolloutError as error:
+            return self._refuse(layout.locate(error), piece, answer)
+        answer.steps += inputs.rewards.size if isinstance(inputs, Rollout) else batch.size
+        answer.tallies += self._open_calls.answered(piece, tallies) if piece else tallies
+        writer = TensorWriter(style)
+        result = write_result(known, batch, layout, writer, normalize)
+        return writer.frame(pb.ComputeStreamResponse, ("result", result))
+
+    def _refuse(
+        self, error: InvalidRolloutError, piece: incoming.PieceOf | None, answer: Answer
+    ) -> bytes:
+        counts, tallies = self._open_calls.refused(piece) if piece else (True, [])
+        answer.tallies += tallies
+        if counts:
+            answer.refusals.append(_bare(error))
+        return pb.ComputeStreamResponse(error=write_error(error)).SerializeToString()
 
 
 def _check(request: incoming.BatchRequest | incoming.RequestSequence) -> _Checked:
@@ -88,30 +114,6 @@ def _check(request: incoming.BatchRequest | incoming.RequestSequence) -> _Checke
     if isinstance(inputs, Rollout):
         return _Checked(request, *prepare(inputs, request.estimator, lengths=lengths))
     return _Checked(request, *check_responses(inputs, request.estimator, lengths))
-
-
-def _respond(checked: _Checked, known: Estimate | None, tallies: list[Tally] | None) -> bytes:
-    """The response to a request whose estimate may be known already."""
-    request, batch, layout = checked
-    before = len(tallies or ())
-    try:
-        answer = known or estimate(batch, tallies)
-    except InvalidRolloutError as error:
-        if tallies:
-            del tallies[before:]  # Those of its good pieces.
-        raise layout.locate(error) from None
-    writer = TensorWriter(request.style)
-    result = write_result(answer, batch, layout, writer, request.normalize)
-    return writer.frame(pb.ComputeStreamResponse, ("result", result))
-
-
-def _steps(checked: _Checked) -> int:
-    inputs, _ = checked.request.inputs
-    return int(inputs.rewards.size) if isinstance(inputs, Rollout) else checked.batch.size
-
-
-def _refusal(error: InvalidRolloutError) -> bytes:
-    return pb.ComputeStreamResponse(error=write_error(error)).SerializeToString()
 
 
 class OneBatch(Batches):
@@ -157,7 +159,12 @@ class Chunks:
         answer.responses.append(
             pb.ContinueRolloutResponse(error=write_error(error)).SerializeToString()
         )
-        return answer._replace(refusals=[_bare(error)])
+        answer.refusals.append(_bare(error))
+        return answer
+
+    def close(self) -> list[Tally]:
+        """Each answer has had its tallies."""
+        return []
 
     def _read(self, message: bytes | memoryview) -> incoming.Continuing:
         try:
@@ -209,12 +216,12 @@ class Chunks:
             released, self._rollout.released = self._rollout.released, []
         if not released:
             response = pb.ContinueRolloutResponse(acknowledged=acknowledged)
-            return Answer([response.SerializeToString()] if acknowledged else [])
+            return Answer([response.SerializeToString()] if acknowledged else [], 0, [], [])
         tallies = []
         if self._tallies:
             tallies, self._tallies[:] = self._tallies.copy(), []
         steps = sum(release.chunk.batch.size for release in released)
-        return Answer(self._encode(released, acknowledged), steps, (), tallies)
+        return Answer(self._encode(released, acknowledged), steps, [], tallies)
 
     def _encode(self, released: list[Release], acknowledged: int) -> list[bytes]:
         """The results, in responses of moderate size."""
