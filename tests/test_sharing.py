@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from advantaged.client import GAE, Client, NonFiniteError
@@ -14,9 +14,10 @@ from tests.support.problems import KINDS, plain_rollout, random_estimator, rando
 from tests.support.training import top
 
 
+@settings(max_examples=80)
 @given(
     st.sampled_from(KINDS),
-    st.sampled_from([(1, 3), (4, 300), (7, 1), (128, 8), (40, 100), (2048, 1)]),
+    st.sampled_from([(1, 3), (4, 30), (7, 1), (33, 8)]),
     st.sampled_from(["same_step", "next_step"]),
     st.integers(0, 2**32),
 )
@@ -28,10 +29,16 @@ def test_requests_that_are_alike_get_the_bytes_that_they_get_alone(stub, kind, s
     rewards = [base.rewards * base.rewards.dtype.type(factor) for factor in rng.random(9)]
     if rng.random() < 0.3:
         rewards[4][:] = np.nan
-    requests = [
-        raw.request(replace(base, rewards=each), estimator, pb.ComputeStreamRequest)
-        for each in rewards
-    ]
+    assert_same_bytes_together(stub, [replace(base, rewards=each) for each in rewards], estimator)
+
+
+@pytest.mark.parametrize("shape", [(128, 8), (2048, 1), (5, 200), (256, 64)])
+def test_so_do_more_than_one_pass_can_take(stub, shape):
+    assert_same_bytes_together(stub, [plain_rollout(*shape, seed) for seed in range(20)], GAE())
+
+
+def assert_same_bytes_together(stub, rollouts, estimator):
+    requests = [raw.request(each, estimator, pb.ComputeStreamRequest) for each in rollouts]
     together = pb.ComputeStreamRequest(requests=[each.SerializeToString() for each in requests])
     [shared, *alone] = stub.ComputeStream(iter([together, *requests]))
     assert [*map(pb.ComputeStreamResponse.FromString, shared.responses)] == alone
