@@ -142,6 +142,7 @@ def test_a_token_never_leaves_the_machine_in_the_clear(target):
         ([f"--token-file={TOKEN}"], {}, "cannot read"),
         (["--token-file=/dev/null"], {}, "one token a line"),
         ([], {"ADVANTAGED_TOKEN": ""}, "one token a line"),
+        ([], {"ADVANTAGED_TOKEN": "#s3cret"}, "is a comment"),
         ([], {"ADVANTAGED_TOKEN_FILE": ""}, "set but empty"),
         ([], {"ADVANTAGED_TLS_CERT": "", "ADVANTAGED_TLS_KEY": ""}, "set but empty"),
     ],
