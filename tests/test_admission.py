@@ -57,7 +57,7 @@ def test_no_part_is_over_the_message_limit(size):
 
 
 def test_the_client_sends_a_long_trajectory_and_a_long_chunk_in_parts(client):
-    rollout = plain_rollout(1_000_000, 1)
+    rollout = plain_rollout(1_000_000, 1, ends=0)
     whole = client.compute(rollout, GAE())
     with client.stream(GAE(), batch_shape=(1,)) as stream:
         results = [*stream.push(rollout), *stream.flush()]
@@ -85,7 +85,7 @@ def test_bad_parts_end_the_call(server, method, messages, code, text):
 
 
 def test_requests_that_fit_one_at_a_time_all_get_through():
-    rollout = plain_rollout(200_000, 1)
+    rollout = plain_rollout(200_000, 1, ends=0)
     with Server("--max-message-bytes=64KiB", "--max-buffer-bytes=6MiB") as server:
 
         def act(_):
@@ -101,7 +101,7 @@ def test_a_client_that_stops_between_parts_loses_its_place_to_others():
         idle = Stream(server.channel())
         idle.send(part(60 * MIB, b"a"))
         wait_until(lambda: server.metric("advantaged_buffered_bytes") > 60 * MIB)
-        assert client.compute(plain_rollout(1_000_000, 1), GAE()).moments.count == 1_000_000
+        assert client.compute(plain_rollout(1_000_000, 1, ends=0), GAE()).moments.count == 1_000_000
         assert idle.end().code() == Code.UNAVAILABLE
         assert "too slowly" in idle.call.details()
 
@@ -116,7 +116,7 @@ def test_slow_readers_take_nothing_from_others_and_are_not_cut(unix, tmp_path):
         with Client(server.address) as client:
             until = time.monotonic() + 6  # Past the time at which they count as stalled.
             while time.monotonic() < until:
-                assert client.compute(plain_rollout(600_000, 1), GAE()).moments.count == 600_000
+                assert client.compute(plain_rollout(600_000, 1, ends=0), GAE()).moments.count == 600_000
         assert healthy.is_served()
         assert [stream.receive().result.moments.count for stream in stalled] == [1024 * 256] * 3
 
@@ -129,7 +129,7 @@ def test_stalled_readers_that_outgrow_their_allowance_are_cleared(unix, tmp_path
         while len(stalled) < 4:
             if not (stream := stall(server, narrow_channel(server))).call.done():
                 stalled.append(stream)
-        assert client.compute(plain_rollout(1_000_000, 1), GAE()).moments.count == 1_000_000
+        assert client.compute(plain_rollout(1_000_000, 1, ends=0), GAE()).moments.count == 1_000_000
         assert server.metric("advantaged_errors_total", reason="stalled") >= 3
         wait_until(lambda: server.metric("advantaged_buffered_bytes") == 0)
         assert server.stop() == 0

@@ -99,6 +99,15 @@ def test_compute_gives_the_streams_error_as_status_details(server, stub):
     stream.close()
 
 
+def test_heartbeats_come_only_when_asked_for(server):
+    plain = Stream(server.channel())
+    asking = Stream(server.channel(), headers=[("advantaged-heartbeat", "1")])
+    assert next(asking.call) == b""
+    assert asking.is_served()
+    assert plain.is_served()
+    assert asking.close().code() == plain.close().code() == grpc.StatusCode.OK
+
+
 def test_json_logs_name_the_peer_and_cannot_be_flooded():
     with Server(env={"ADVANTAGED_LOG_FORMAT": "json"}) as server, Client(server.address) as client:
         for _ in range(200):

@@ -25,11 +25,11 @@ def part(whole_size, data):
 class Stream:
     """It reads a response only in `receive`."""
 
-    def __init__(self, channel, method="ComputeStream", token=None):
+    def __init__(self, channel, method="ComputeStream", token=None, headers=()):
         self._channel, self._messages = channel, queue.SimpleQueue()
         self._response = getattr(pb, f"{method}Response")
         start = channel.stream_stream(f"/advantaged.v1.AdvantageService/{method}")
-        headers = [("authorization", f"Bearer {token}")] if token else []
+        headers = [*headers, ("authorization", f"Bearer {token}")] if token else headers
         self.call = start(iter(self._messages.get, None), metadata=headers, timeout=120)
         self.call.add_done_callback(lambda _, messages=self._messages: messages.put(None))
 

@@ -18,6 +18,11 @@ _LIMIT_HEADERS = (
 RUN_HEADER = "advantaged-run"
 ACTOR_HEADER = "advantaged-actor"
 
+# A request header of any value. While the server waits for that stream's next message, it sends an
+# empty one this often. On a slow link, nothing else shows a client that its upload is awaited.
+HEARTBEAT_HEADER = "advantaged-heartbeat"
+HEARTBEAT_SECONDS = 3.0
+
 # The trailer of a call that the server itself refused. INTERNAL without it is a transport fault.
 REASON_TRAILER = "advantaged-reason"
 

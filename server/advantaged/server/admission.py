@@ -51,6 +51,7 @@ class Call:
         self.authorization = authorization
         self.held_bytes = 0
         self.reading = False
+        self.heartbeat: asyncio.Task[None] | None = None  # One that is being written.
         self.waiting_since: float | None = None
         """Set while the client owes the rest of a request, or has not taken a response."""
         self.stalled_at = 0.0

@@ -89,9 +89,13 @@ class Handlers:
             headers = dict(context.invocation_metadata() or ())
             call = Call(context.peer(), Caller.of(headers), str(headers.get("authorization", "")))
             session, code = kind(self._limits, tally=bool(call.caller.run)), StatusCode.CANCELLED
+            beats = protocol.HEARTBEAT_HEADER in headers and kind is not OneBatch
+            heartbeats = asyncio.create_task(_send_heartbeats(call, context)) if beats else None
             try:
                 code = await self._run(call, session, context, series)
             finally:
+                if heartbeats:
+                    heartbeats.cancel()
                 self._admission.leave(call)
                 if call.caller.run:
                     INTAKE.add(call.caller, session.close(), 0)
@@ -223,7 +227,19 @@ async def _read(call: Call, context: Context) -> bytes | None:
 async def _write(call: Call, context: Context, responses: list[bytes]) -> None:
     for response in responses:
         call.stalled_at = monotonic() + PATIENCE_SECONDS + len(response) / SLOWEST_BYTES_PER_SECOND
+        if call.heartbeat:  # gRPC takes one write at a time.
+            await call.heartbeat
         await context.write(response)
+
+
+async def _send_heartbeats(call: Call, context: Context) -> None:
+    with suppress(grpc.aio.BaseError):  # The client has gone.
+        while True:
+            await asyncio.sleep(protocol.HEARTBEAT_SECONDS)
+            if call.reading:
+                call.heartbeat = asyncio.create_task(context.write(b""))
+                await call.heartbeat
+                call.heartbeat = None
 
 
 async def _linger(context: Context) -> None:
