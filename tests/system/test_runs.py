@@ -45,7 +45,7 @@ def panels(prometheus, run, seconds):
 
 
 def assert_panels_agree(prometheus, runs, since):
-    prometheus.wait_for_scrapes(4)
+    prometheus.wait_for_scrapes(10)
     for name, run in runs.items():
         shown = panels(prometheus, name, time.monotonic() - since)
         print(name, shown, run.figures(), sep="\n")
