@@ -22,6 +22,7 @@ from advantaged.model.arrays import Shape
 from advantaged.model.batch import Batch, Estimate
 from advantaged.model.calls import prepare, prepare_episodes
 
+_SAFE_TO_SQUARE = 1e151  # Moments that are taken later sum such squares.
 _SAFE_TO_ADD = 1e30  # Less than half the gap between the largest float32 and its neighbour.
 
 
@@ -107,20 +108,24 @@ def _estimate_whole(batch: Batch, tallies: list[Tally] | None) -> Estimate:
     return answer
 
 
-def estimate_steps(steps: Steps, shape: Shape) -> Estimate:
+def estimate_steps(steps: Steps, shape: Shape, with_moments: bool = True) -> Estimate:
     """The answer, for a batch of `shape`. Call it with NumPy's warnings off."""
     dtype, counts = steps.batch.dtype, steps.counts
     advantages, returns = FORMULAS[type(steps.batch.estimator)](steps)
     advantages = advantages.astype(dtype, copy=False)
-    moments = Moments.of(advantages, counts)
+    moments = Moments.of(advantages, counts) if with_moments else Moments()
 
     # Every input that is used reaches an output, so finite outputs prove finite inputs.
-    finite = math.isfinite(moments.m2) and (counts is None or np.isfinite(advantages).all())
+    if with_moments and counts is None:
+        largest = max(moments.maximum, -moments.minimum)
+    else:
+        largest = float(max(advantages.max(initial=0), -advantages.min(initial=0)))
+    finite = math.isfinite(moments.m2) and largest < (math.inf if with_moments else _SAFE_TO_SQUARE)
     if returns is not None:
         returns = returns.astype(dtype, copy=False)
-        finite = finite and np.isfinite(returns).all()
-    elif finite and max(moments.maximum, -moments.minimum) > _SAFE_TO_ADD:
-        finite = np.isfinite((advantages + steps["values"]).astype(dtype)).all()
+        finite = finite and bool(np.isfinite(returns).all())
+    elif finite and largest > _SAFE_TO_ADD:
+        finite = bool(np.isfinite((advantages + steps["values"]).astype(dtype)).all())
     if not finite:
         raise diagnose(steps)
 

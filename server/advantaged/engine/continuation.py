@@ -181,7 +181,7 @@ class Continuation:
         ready = bisect_right(rows, ready_rows) - 1
         if not ready:
             return [], laggard
-        whole = estimate_steps(steps, batch.shape)
+        whole = estimate_steps(steps, batch.shape, with_moments=False)
         if self._tallies is not None:
             self._tallies.append(
                 tally_of(steps, _rows_of(whole, 0, rows[ready], batch), batch.shape)
