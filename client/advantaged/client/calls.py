@@ -42,7 +42,7 @@ class Call(Generic[T]):
     def outcome(self) -> T:
         """The result of a finished call, or its error raised."""
         if self.error:
-            raise copy(self.error)  # One outage fails many calls, and each caller gets its own.
+            raise self.error
         assert self.job is not None
         return self.job.result()
 
@@ -135,11 +135,11 @@ class Calls:
     def overdue(self, since: float, error: AdvantagedError) -> None:
         for call in self._unfinished():
             if call.queued_at < since:
-                call.finish(error)
+                call.finish(copy(error))
 
     def fail(self, error: AdvantagedError) -> None:
         for call in self._unfinished():
-            call.finish(error)
+            call.finish(copy(error))  # Each caller adds its own traceback.
 
     def _unfinished(self) -> list[Call[Any]]:
         return [call for call in dict.fromkeys([*self._sent, *self._turns]) if call and call.live]

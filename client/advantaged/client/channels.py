@@ -9,9 +9,12 @@ import grpc
 
 from advantaged.client import network
 from advantaged.client.credentials import Credentials
+from advantaged.client.failures import is_http_413
 from advantaged.client.settings import Settings
 from advantaged.client.targets import host_and_port, may_use_proxy
 from advantaged.model import AdvantagedError
+from advantaged.v1 import advantage_pb2 as pb
+from advantaged.wire.protocol import HEARTBEAT_HEADER, SERVICE
 
 _State = grpc.ChannelConnectivity
 _OPTIONS: list[tuple[str, int | str]] = [
@@ -23,10 +26,10 @@ _OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
     # A ping waits behind our data, so on a slow link it would fail a live connection. gRPC sends
-    # a keepalive only when no byte has come for this long, and we turn off its other pings, those
-    # that size the window. So any progress counts as life.
-    ("grpc.keepalive_time_ms", 9000),
-    ("grpc.http2.ping_timeout_ms", 3000),
+    # a keepalive only when no byte has come for this long, which the server's heartbeats prevent,
+    # and we turn off its other pings, those that size the window.
+    ("grpc.keepalive_time_ms", 7000),
+    ("grpc.http2.ping_timeout_ms", 4000),
     ("grpc.keepalive_timeout_ms", 12_000),  # This also limits how long TCP retransmits.
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.bdp_probe", 0),
@@ -34,6 +37,7 @@ _OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.http2.max_frame_size", 1 << 20),
 ]
 _GRACE_SECONDS = 60.0
+_ASK_SECONDS = 5.0
 
 
 class Channels:
@@ -50,7 +54,7 @@ class Channels:
         if network.forking:
             return None
         channel = self.next_channel()
-        metadata = (*self.credentials.headers, *self.settings.name_headers())
+        metadata = *self.credentials.headers, *self.settings.name_headers(), (HEARTBEAT_HEADER, "1")
         return channel and channel.stream_stream(path)(metadata=metadata)
 
     def next_channel(self) -> grpc.aio.Channel | None:
@@ -70,6 +74,27 @@ class Channels:
         elif _State.IDLE in states or _State.CONNECTING in states:
             return None
         return channels[0]
+
+    async def proxy_refuses(self, nbytes: int) -> bool:
+        """Whether a proxy's limit on a request's size is below `nbytes`.
+
+        A proxy cuts a stream that passes the limit without a word. It gives the reason, as HTTP
+        status 413, only to a call that has had no headers yet, so we make a unary one of that size.
+        """
+        step = pb.Tensor(numbers=[1])
+        rollout, estimator = (
+            pb.Rollout(rewards=step, terminated=step),
+            pb.Estimator(total_reward=pb.TotalReward()),
+        )
+        request = pb.ComputeRequest(payload=bytes(nbytes), rollout=rollout, estimator=estimator)
+        if self._channels:
+            compute: Any = self._channels[0].unary_unary(f"/{SERVICE}/Compute")
+            headers = self.credentials.headers
+            try:
+                await compute(request.SerializeToString(), metadata=headers, timeout=_ASK_SECONDS)
+            except grpc.aio.AioRpcError as error:
+                return is_http_413(error)
+        return False
 
     async def disconnect(self) -> None:
         channels, self._channels = [*self._channels, *self._replaced], deque()

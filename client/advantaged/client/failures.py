@@ -46,6 +46,25 @@ def with_hint(details: str) -> str:
     return details[:400] + "".join(hints[:1])
 
 
+def was_reset(error: grpc.aio.AioRpcError) -> bool:
+    """Whether something on the way cut the stream, rather than the server ending it."""
+    return error.code() == _Code.INTERNAL and REASON_TRAILER not in (
+        error.trailing_metadata() or ()
+    )
+
+
+def is_http_413(error: grpc.aio.AioRpcError) -> bool:
+    return error.code() == _Code.UNKNOWN and "status: 413" in str(error.details())
+
+
+def over_proxys_limit(nbytes: int) -> TooLargeError:
+    problem = (
+        f"was cut off by a proxy, which does not take {nbytes} bytes on one stream (HTTP 413); "
+        "with nginx, set client_max_body_size 0"
+    )
+    return TooLargeError("request", problem)
+
+
 class Failures:
     """The failures of one link's streams."""
 
@@ -80,8 +99,7 @@ class Failures:
             return TooLargeError("message", f"is over a limit of the server or a proxy: {why}")
         if code == _Code.UNAVAILABLE:
             return self._of_connection(details)
-        ours = REASON_TRAILER in (error.trailing_metadata() or ())
-        if code in _PASSING or (code == _Code.INTERNAL and not ours):
+        if code in _PASSING or was_reset(error):
             return None
         return AdvantagedError(f"{target} answered {code.name}: {why}")
 

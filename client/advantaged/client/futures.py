@@ -105,7 +105,8 @@ class ResultFuture(Future[Result]):
 
 def _call_back(callback: Callable[[Future[Result]], object], future: Future[Result]) -> None:
     if network.is_current():
-        _callbacks.submit(_call_back, callback, future)
+        with suppress(RuntimeError):  # The interpreter is exiting.
+            _callbacks.submit(_call_back, callback, future)
         return
     try:
         callback(future)

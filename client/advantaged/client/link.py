@@ -8,7 +8,7 @@ import grpc
 
 from advantaged.client.channels import Channels
 from advantaged.client.conversation import SHARED_BYTES, Conversation, LeaveStream
-from advantaged.client.failures import Failures
+from advantaged.client.failures import Failures, over_proxys_limit, was_reset
 from advantaged.client.patience import Patience
 from advantaged.model import AdvantagedError, ServerTooOldError, UnavailableError
 from advantaged.wire.parts import in_parts
@@ -18,6 +18,7 @@ C = TypeVar("C", bound=Conversation)
 
 _REPLICAS_TO_TRY = 8  # In search of one that is new enough.
 _PAUSE_SECONDS = 0.02
+_SPARE_BYTES = 64  # Room for the rest of a request that is mostly payload.
 
 
 class Link(Generic[C]):
@@ -32,8 +33,10 @@ class Link(Generic[C]):
         self._failures = Failures(channels.settings, channels.credentials)
         self._work = asyncio.Event()
         self._stream: Any = None
-        self._retiring = self._bulky = False
         self._too_old = 0
+        # These describe the present stream.
+        self._retiring = self._bulky = self._answered = False
+        self._written = 0
 
     def wake(self) -> None:
         """Call when the conversation has something new to send."""
@@ -83,22 +86,30 @@ class Link(Generic[C]):
 
     async def _use_a_stream(self) -> None:
         self.patience.opening()
-        self._retiring = self._bulky = False
+        self._retiring = self._bulky = self._answered = False
+        self._written = 0
         stream = self._stream = self._channels.open_stream(self.conversation.path)
         if stream is None:
             await asyncio.sleep(_PAUSE_SECONDS)
             return
-        writing = None
+        writing, headers, limits = None, (), None
         try:
             # A write that fails hides the stream's status, so none is made before it is accepted.
-            limits = MessageLimits.from_headers(await stream.initial_metadata())
-            if limits is None:
+            headers = await stream.initial_metadata()
+            if (limits := MessageLimits.from_headers(headers)) is None:
                 await stream.read()  # This raises the reason.
                 raise ConnectionError("what answers there is not this service")
             self._failures.accepted()
             self.conversation.opened(limits, last_try=self._too_old >= _REPLICAS_TO_TRY)
             writing = asyncio.create_task(self._write(stream, limits))
             await self._read(stream)
+        except grpc.aio.AioRpcError as error:
+            # Only a proxy sends that header. If this stream got somewhere, so can the next.
+            if limits and "server" in headers and was_reset(error) and not self._answered:
+                nbytes = min(self._written, limits.message_bytes - _SPARE_BYTES)
+                if await self._channels.proxy_refuses(nbytes):
+                    raise over_proxys_limit(nbytes) from None
+            raise
         finally:
             stream.cancel()
             self._work.set()
@@ -111,9 +122,10 @@ class Link(Generic[C]):
     async def _read(self, stream: Any) -> None:
         conversation, patience = self.conversation, self.patience
         while (response := await stream.read()) is not grpc.aio.EOF:
-            if conversation.received(response):
+            if response and conversation.received(response):
                 patience.advanced()
-            else:
+                self._answered = True
+            else:  # It is a heartbeat, or says that what was sent again has arrived.
                 patience.heard()
             del response
         if not self._retiring:
@@ -144,12 +156,9 @@ class Link(Generic[C]):
     async def _send(self, stream: Any, messages: list[bytes], limits: MessageLimits) -> None:
         for message in messages:
             self._bulky |= len(message) > SHARED_BYTES // 2
-            if len(message) <= limits.message_bytes:
-                await stream.write(message)
-                continue
             for part in in_parts(message, limits):
+                self._written += len(part)
                 await stream.write(part)
-                self.patience.heard()  # Flow control lets a part go only as the server reads.
 
     async def _keep_time(self) -> None:
         conversation, patience, settings = self.conversation, self.patience, self._channels.settings

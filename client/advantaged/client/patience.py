@@ -25,7 +25,9 @@ class Patience:
 
     def heard(self) -> None:
         """A sign of life, which counts for as long as this stream lasts."""
-        self._heard_at = self.now
+        # A request that is slow to arrive will have an answer that is as slow to come back, and
+        # nothing shows of that until it is whole. So the time that it has taken is granted again.
+        self._heard_at = self.now + (self.now - max(self._advanced_at, self.opened_at))
 
     def advanced(self) -> None:
         """Something was answered for good, or nothing is waiting."""
@@ -34,9 +36,9 @@ class Patience:
 
     def broke(self) -> float:
         """Note a failed stream, and return the seconds to wait before the next."""
-        if self._failures:  # Streams that keep breaking at the same point are not progress.
-            self._heard_at = self._advanced_at
-        self._advanced_at = self._heard_at
+        if not self._failures:  # Streams that keep breaking at the same point are not progress.
+            self._advanced_at = min(self._heard_at, self.now)
+        self._heard_at = self._advanced_at
         ceiling = min(_FIRST_BACKOFF_SECONDS * 2 ** min(self._failures, 16), _MAX_BACKOFF_SECONDS)
         self._failures += 1
         return _jitter.uniform(ceiling / 2, ceiling)

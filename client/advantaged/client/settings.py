@@ -7,6 +7,7 @@ from typing import TypeAlias
 from urllib.parse import quote
 
 from advantaged.client.targets import Target
+from advantaged.wire.protocol import ACTOR_HEADER, RUN_HEADER
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
@@ -41,6 +42,6 @@ class Settings:
             actor = f"{socket.gethostname()}:{os.getpid()}"
         return [
             (header, quote(str(name)[:_NAME_CHARACTERS], errors="replace"))
-            for header, name in (("advantaged-run", run), ("advantaged-actor", actor))
+            for header, name in ((RUN_HEADER, run), (ACTOR_HEADER, actor))
             if name not in (None, "")
         ]
