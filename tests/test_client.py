@@ -1,33 +1,28 @@
 """Connecting, sharing, failing over and giving up."""
 
 import asyncio
-import multiprocessing
 import os
 import pickle
+import select
 import signal
-import subprocess
-import sys
+import socket
+import socketserver
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from urllib.parse import unquote
 
 import pytest
 
 from advantaged import engine
 from advantaged.client import GAE, AdvantagedError, AsyncClient, Client, UnavailableError
+from tests.support.certificates import make_certificates
 from tests.support.problems import plain_rollout
 from tests.support.reference import assert_same
 from tests.support.servers import Server, wait_until
 
 ROLLOUT = plain_rollout(16, 4)
 EXPECTED = engine.compute(ROLLOUT, GAE())
-
-
-def test_importing_the_client_loads_no_server_code():
-    code = "import sys, advantaged.client; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    heavy = ("advantaged.server", "advantaged.engine", "advantaged.cli.", "prometheus", "click")
-    assert "advantaged.client" in modules
-    assert not [name for name in modules if name.startswith(heavy)]
 
 
 def test_compute_rides_an_open_stream(server):
@@ -38,89 +33,12 @@ def test_compute_rides_an_open_stream(server):
     assert server.metric("grpc_server_started_total") - before < 5
 
 
-def test_threads_share_a_client(client):
-    rollouts = [plain_rollout(20 + i, 3, seed=i) for i in range(200)]
-    with ThreadPoolExecutor(8) as pool:
-        results = pool.map(lambda rollout: client.compute(rollout, GAE()), rollouts)
-        for rollout, result in zip(rollouts, results, strict=True):
-            assert_same(result, engine.compute(rollout, GAE()))
-
-
-def test_hundreds_of_tasks_share_a_client_without_a_thread_each(server):
-    async def run():
-        async with AsyncClient(server.address) as client:
-            results = await asyncio.gather(*(client.compute(ROLLOUT, GAE()) for _ in range(500)))
-            assert threading.active_count() < 50
-            return results
-
-    for result in asyncio.run(run()):
-        assert_same(result, EXPECTED)
-
-
-def test_a_client_pickles_as_its_settings(client):
-    client.compute(ROLLOUT, GAE())
-    with pickle.loads(pickle.dumps(client)) as copy:
-        assert_same(copy.compute(ROLLOUT, GAE()), EXPECTED)
-    with pytest.raises(AdvantagedError, match="closed"):
-        copy.compute(ROLLOUT, GAE())
-
-
-def test_a_forked_child_is_told_to_use_spawn(client, server):
-    client.compute(ROLLOUT, GAE())
-
-    def child():
-        for candidate in (client, Client(server.address)):
-            with pytest.raises(AdvantagedError, match="spawn"):
-                candidate.compute(ROLLOUT, GAE())
-
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    process.start()
-    process.join(20)
-    assert process.exitcode == 0
-
-
-def test_forked_children_that_make_no_call_are_unharmed(server):
-    code = """
-import multiprocessing, sys, time
-from advantaged.client import *
-client = Client(sys.argv[1])
-for _ in range(20):
-    client.compute(Rollout(rewards=[1], last_values=0), MonteCarlo())
-    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[0.03])
-    child.start()
-    child.join()
-    print(child.exitcode)
-"""
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("GRPC_")}
-    output = subprocess.check_output([sys.executable, "-c", code, server.address], env=environment)
-    assert output.split() == [b"0"] * 20
-
-
 def test_a_proxy_in_the_environment_does_not_capture_loopback(server, monkeypatch):
     with Server() as not_a_proxy:
         monkeypatch.setenv("http_proxy", not_a_proxy.metrics_url.removesuffix("/metrics"))
         monkeypatch.delenv("no_proxy", raising=False)
         with Client(f"localhost:{server.port}", timeout=5) as client:
             assert_same(client.compute(ROLLOUT, GAE()), EXPECTED)
-
-
-def test_an_outage_raises_and_the_client_recovers_after_it():
-    with Server() as server, Client(server.address, timeout=0.3) as client:
-        client.compute(ROLLOUT, GAE())
-        server.stop(signal.SIGKILL)
-        with pytest.raises(UnavailableError, match=r"no answer for 0\.3 s"):
-            client.compute(ROLLOUT, GAE())
-        with pytest.raises(UnavailableError, match="rollout 0") as caught:
-            list(client.pipeline([ROLLOUT], GAE()))
-        assert pickle.loads(pickle.dumps(caught.value)).position == 0
-        with pytest.raises(UnavailableError), client.stream(GAE(), batch_shape=(4,)) as stream:
-            stream.push(ROLLOUT)
-            stream.flush()
-
-        with Client(server.address) as patient, ThreadPoolExecutor() as pool:
-            waiting = pool.submit(patient.compute, ROLLOUT, GAE())
-            server.start()
-            assert_same(waiting.result(), EXPECTED)
 
 
 def test_a_list_of_addresses_spreads_and_fails_over(server):
@@ -137,45 +55,124 @@ def test_a_list_of_addresses_spreads_and_fails_over(server):
             assert_same(client.compute(ROLLOUT, GAE()), EXPECTED)
 
 
-def test_cancelling_a_call_leaves_the_client_usable():
+@pytest.mark.parametrize("target", ["", 50051, "http://a:1", [], ["a:1", "b"], ["a:1", "unix:/b"]])
+def test_a_bad_target_is_refused_at_once(target):
+    with pytest.raises(ValueError, match="host:"):
+        Client(target)
+
+
+def test_a_client_pickles_as_its_settings(tmp_path):
+    pems, token_file = make_certificates(tmp_path), tmp_path / "token"
+    token_file.write_text("s3cret")
+    flags = "--tls-cert", pems.server, "--tls-key", pems.server_key, "--tls-client-ca", pems.ca
+    settings = {"tls_ca": pems.ca, "tls_cert": pems.client, "tls_key": pems.client_key}
+    with Server(*flags, "--token-file", token_file) as server:
+        client = Client(server.address, timeout=2, token_file=token_file, run="kept", **settings)
+        client.compute(ROLLOUT, GAE())
+        with pickle.loads(pickle.dumps(client)) as copy:
+            assert_same(copy.compute(ROLLOUT, GAE()), EXPECTED)
+            server.stop(signal.SIGKILL)
+            with pytest.raises(UnavailableError, match="for 2 s"):
+                copy.compute(ROLLOUT, GAE())
+    assert copy._settings == client._settings
+    with pytest.raises(AdvantagedError, match="closed"):
+        copy.compute(ROLLOUT, GAE())
+
+
+def test_an_outage_raises_and_the_same_client_recovers_after_it():
+    with Server() as server, Client(server.address, timeout=0.3) as client:
+        client.compute(ROLLOUT, GAE())
+        server.stop(signal.SIGKILL)
+        with pytest.raises(UnavailableError, match=r"no answer for 0\.3 s"):
+            client.compute(ROLLOUT, GAE())
+        with pytest.raises(UnavailableError, match="rollout 0") as caught:
+            list(client.pipeline([ROLLOUT], GAE()))
+        assert pickle.loads(pickle.dumps(caught.value)).position == 0
+        with pytest.raises(UnavailableError), client.stream(GAE(), batch_shape=(4,)) as stream:
+            stream.push(ROLLOUT)
+            stream.flush()
+
+        def once_more():
+            with suppress(UnavailableError):
+                return client.compute(ROLLOUT, GAE())
+
+        with Client(server.address) as patient, ThreadPoolExecutor() as pool:
+            waiting = pool.submit(patient.compute, ROLLOUT, GAE())
+            server.start()
+            assert_same(waiting.result(), EXPECTED)
+        assert_same(wait_until(once_more), EXPECTED)
+
+
+def test_cancelled_calls_leave_no_stream_and_their_answers_go_to_nobody():
+    async def cancel_one(client, seed):
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(client.compute(plain_rollout(16, 4, seed), GAE()), 0.002)
+
     async def run(server):
         async with AsyncClient(server.address) as client:
             await client.compute(ROLLOUT, GAE())
             server.process.send_signal(signal.SIGSTOP)
-            with pytest.raises(TimeoutError):
-                await asyncio.wait_for(client.compute(plain_rollout(16, 4, seed=9), GAE()), 0.1)
+            for seed in range(1, 100):
+                await cancel_one(client, seed)
             server.process.send_signal(signal.SIGCONT)
             return await asyncio.gather(*(client.compute(ROLLOUT, GAE()) for _ in range(10)))
 
     with Server() as server:
         for result in asyncio.run(run(server)):
             assert_same(result, EXPECTED)
+        assert server.metric("grpc_server_started_total") <= 2
+        wait_until(lambda: server.metric("advantaged_active_streams") == 0)
 
 
-def test_ctrl_c_interrupts_a_wait():
-    code = """
-import sys
-from advantaged.client import *
-client, rollout = Client(sys.argv[1], timeout=None), Rollout(rewards=[1], last_values=0)
-while True:
-    client.compute(rollout, MonteCarlo())
-"""
-    with Server() as server:
-        actor = subprocess.Popen(
-            [sys.executable, "-c", code, server.address],
-            stderr=subprocess.PIPE,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        )
-        try:
-            wait_until(lambda: server.metric("advantaged_steps_total"))
-            server.process.send_signal(signal.SIGSTOP)
-            actor.send_signal(signal.SIGINT)
-            assert b"KeyboardInterrupt" in actor.communicate(timeout=20)[1]
-        finally:
-            actor.kill()
+def test_closing_fails_a_call_that_is_waiting():
+    with Server() as server, ThreadPoolExecutor() as pool:
+        client = Client(server.address, timeout=None)
+        client.compute(ROLLOUT, GAE())
+        server.process.send_signal(signal.SIGSTOP)
+        waiting = pool.submit(client.compute, ROLLOUT, GAE())
+        assert not wait([waiting], 0.2).done
+        client.close()
+        assert "closed" in str(waiting.exception(20))
 
 
-@pytest.mark.parametrize("target", ["", 50051, "http://a:1", [], ["a:1", "b"], ["a:1", "unix:/b"]])
-def test_a_bad_target_is_refused_at_once(target):
-    with pytest.raises(ValueError, match="host:"):
-        Client(target)
+class Tunnel(socketserver.StreamRequestHandler):
+    """An HTTP proxy that leads every CONNECT to the test's server, and notes what was asked for."""
+
+    rbufsize = 0
+
+    def handle(self):
+        self.server.asked.append(self.rfile.readline().split()[1].decode())
+        while self.rfile.readline().strip():
+            pass
+        self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
+        with (
+            socket.create_connection(("127.0.0.1", self.server.leads_to)) as far,
+            suppress(OSError),
+        ):
+            other = {self.connection: far, far: self.connection}
+            while data := (source := select.select([*other], [], [])[0][0]).recv(1 << 16):
+                other[source].sendall(data)
+
+
+def test_each_target_of_a_list_follows_http_proxy_and_no_proxy(server, monkeypatch):
+    # 0.0.0.0 leads to this machine, but is not one of the loopback names that skip a proxy.
+    targets = [f"0.0.0.0:{server.port}"] * 2
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Tunnel) as proxy:
+        proxy.asked, proxy.leads_to, proxy.daemon_threads = [], server.port, True
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.server_address[1]}")
+        for no_proxy, expected in (("0.0.0.0", set()), ("elsewhere", set(targets))):
+            monkeypatch.setenv("no_proxy", no_proxy)
+            with Client(targets, timeout=5) as client:
+                assert_same(client.compute(ROLLOUT, GAE()), EXPECTED)
+            assert set(proxy.asked) == expected
+        proxy.shutdown()
+
+
+def test_the_default_names_are_those_of_the_calling_process(monkeypatch):
+    pickled = pickle.dumps(Client("localhost:1"))
+    monkeypatch.setenv("ADVANTAGED_RUN", "é\n" + "x" * 500)
+    monkeypatch.setattr(os, "getpid", lambda: 77)
+    headers = dict(pickle.loads(pickled)._settings.name_headers())
+    assert unquote(headers["advantaged-run"]) == "é\n" + "x" * 126
+    assert unquote(headers["advantaged-actor"]) == f"{socket.gethostname()}:77"

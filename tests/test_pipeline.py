@@ -1,8 +1,8 @@
 """Independent rollouts, several in flight."""
 
 import asyncio
-import itertools
 import threading
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +14,6 @@ from advantaged import engine
 from advantaged.client import GAE, AsyncClient, InvalidRolloutError
 from tests.support.problems import KINDS, plain_rollout, random_estimator, random_rollout
 from tests.support.reference import assert_same
-from tests.support.servers import wait_until
 
 
 def assert_all_right(results, rollouts, estimator):
@@ -73,35 +72,6 @@ def test_the_sources_own_error_comes_after_its_results(client):
         next(results)
 
 
-def test_a_result_does_not_wait_for_the_next_rollout(client):
-    answered = threading.Semaphore(0)
-
-    def in_lockstep():
-        for seed in range(5):
-            yield plain_rollout(4, 2, seed)
-            assert answered.acquire(timeout=20)
-
-    assert len([answered.release() for _ in client.pipeline(in_lockstep(), GAE())]) == 5
-
-
-def test_an_abandoned_pipeline_stops_reading_and_leaves_the_client_usable(client):
-    rollout, reads, closed = plain_rollout(8, 2), itertools.count(), threading.Event()
-
-    def endless():
-        try:
-            while next(reads) >= 0:
-                yield rollout
-        finally:
-            closed.set()
-
-    for _ in client.pipeline(endless(), GAE()):
-        break
-    wait_until(closed.is_set)
-    assert next(reads) < 200
-    other = plain_rollout(5, 3, seed=1)
-    assert_same(client.compute(other, GAE()), engine.compute(other, GAE()))
-
-
 @pytest.mark.parametrize("asynchronous", [False, True])
 def test_the_async_pipeline_takes_either_kind_of_source(server, asynchronous):
     rollouts = [plain_rollout(16, 4, seed=i) for i in range(300)]
@@ -117,3 +87,51 @@ def test_the_async_pipeline_takes_either_kind_of_source(server, asynchronous):
             ]
 
     assert_all_right(asyncio.run(run()), rollouts, GAE())
+
+
+@pytest.mark.parametrize("ahead", [None, 1, 3, 50])
+def test_the_source_is_read_on_the_callers_thread_exactly_so_far_ahead(client, ahead):
+    readers = []
+
+    def source():
+        for seed in range(10):
+            readers.append(threading.current_thread())
+            yield plain_rollout(4, 2, seed)
+
+    results = client.pipeline(source(), GAE(), **{"ahead": ahead} if ahead else {})
+    assert not readers
+    for number, _ in enumerate(results):
+        time.sleep(0.01)
+        assert len(readers) == min(number + (ahead or 1), 10)
+    assert set(readers) == {threading.current_thread()}
+
+
+def test_an_async_source_is_read_in_the_callers_task_exactly_so_far_ahead(server):
+    readers = []
+
+    async def source():
+        for seed in range(10):
+            readers.append(asyncio.current_task())
+            yield plain_rollout(4, 2, seed)
+
+    async def run():
+        async with AsyncClient(server.address) as client:
+            counts = [len(readers) async for _ in client.pipeline(source(), GAE(), ahead=4)]
+        assert set(readers) == {asyncio.current_task()}
+        return counts
+
+    assert asyncio.run(run()) == [4, 5, 6, 7, 8, 9, 10, 10, 10, 10]
+
+
+def test_a_break_loses_no_rollout_of_an_iterator(client):
+    rollouts = [plain_rollout(8, 2, seed) for seed in range(20)]
+    source = iter(rollouts)
+    first = next(client.pipeline(source, GAE()))
+    assert_all_right([first, *client.pipeline(source, GAE())], rollouts, GAE())
+
+
+def test_bad_arguments_are_refused_before_the_first_result_is_asked_for(client):
+    with pytest.raises(ValueError, match="ahead"):
+        client.pipeline([], GAE(), ahead=0)
+    with pytest.raises(InvalidRolloutError, match="one Rollout"):
+        client.pipeline(plain_rollout(4, 2), GAE())

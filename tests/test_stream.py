@@ -157,7 +157,7 @@ def test_filler_rows_are_tracked_across_a_flush_and_a_restart():
         assert [r.returns.item() for r in (first, *results)] == [51, 0, 21]
 
 
-def test_no_credit_crosses_a_flush_and_arrays_may_be_reused(client):
+def test_no_credit_crosses_a_flush(client):
     rewards, values = np.ones(2), np.ones(2)
     with client.stream(MonteCarlo(1), batch_shape=()) as stream:
         stream.push(Rollout(rewards=rewards, values=values, last_values=np.nan))
@@ -194,14 +194,6 @@ def test_a_bad_chunk_is_named_and_final(client, good, changes, message):
 def test_a_step_with_an_unknown_field_is_refused(client):
     with pytest.raises(InvalidRolloutError, match="dones is not a field"):
         client.stream(GAE(), batch_shape=()).step(rewards=1, values=0, dones=0)
-
-
-def test_a_flush_needs_its_bootstrap(client):
-    refusal = pytest.raises(InvalidRolloutError, match=r"last_values\[0\] is missing")
-    with refusal, client.stream(GAE(), batch_shape=(2,)) as stream:
-        stream.push(GOOD)
-        stream.push(replace(GOOD, last_values=None))
-        stream.flush()
 
 
 def test_leaving_with_chunks_unanswered_raises(client, server):

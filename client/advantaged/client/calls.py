@@ -13,6 +13,8 @@ from advantaged.wire.protocol import SERVICE, MessageLimits
 
 T = TypeVar("T")
 
+_MESSAGES_AHEAD = 1
+
 
 class Call(Generic[T]):
     """A job on its way. A subclass says how its caller is woken."""
@@ -79,6 +81,11 @@ class Calls:
 
     def next_messages(self) -> list[bytes]:
         turns = self._turns
+        # A message costs several times what a small call does. So while the server has work
+        # from us, a message that is not full waits for its answer, and gathers more calls.
+        busy = len(self._messages) >= _MESSAGES_AHEAD and len(turns) < SHARED_REQUESTS
+        if busy and sum([call.nbytes for call in turns]) < SHARED_BYTES:
+            return []
         requests: list[bytes] = []
         nbytes, most = 0, 1 if self._suspects else SHARED_REQUESTS
         while turns and len(requests) < most:

@@ -128,6 +128,8 @@ class Link(Generic[C]):
             else:  # It is a heartbeat, or says that what was sent again has arrived.
                 patience.heard()
             del response
+            if conversation.waiting:
+                self._work.set()
         if not self._retiring:
             raise ConnectionError("the server ended the stream")
         self._too_old = 0
