@@ -123,7 +123,7 @@ def test_20_000_tasks_share_a_few_streams_and_far_fewer_messages():
     with Server("--max-streams=8") as server:
         results = asyncio.run(run(server.address))
         assert server.metric("advantaged_errors_total") == 0
-        assert server.metric("advantaged_request_seconds_count") < 2000
+        assert server.metric("advantaged_request_duration_seconds_count") < 2000
     assert {result.advantages.tobytes() for result in results} == {results[0].advantages.tobytes()}
     assert_same(results[0], EXPECTED)
 
