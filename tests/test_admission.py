@@ -116,7 +116,10 @@ def test_slow_readers_take_nothing_from_others_and_are_not_cut(unix, tmp_path):
         with Client(server.address) as client:
             until = time.monotonic() + 6  # Past the time at which they count as stalled.
             while time.monotonic() < until:
-                assert client.compute(plain_rollout(600_000, 1, ends=0), GAE()).moments.count == 600_000
+                assert (
+                    client.compute(plain_rollout(600_000, 1, ends=0), GAE()).moments.count
+                    == 600_000
+                )
         assert healthy.is_served()
         assert [stream.receive().result.moments.count for stream in stalled] == [1024 * 256] * 3
 

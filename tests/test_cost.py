@@ -1,4 +1,4 @@
-"""What a batch of responses moves over the wire, both directions together."""
+"""What a batch moves over the wire, both directions together."""
 
 import numpy as np
 import pytest
@@ -27,8 +27,8 @@ def batch():
 def cost(server):
     """Gives the bytes of one call on an open connection, and checks the answer."""
 
-    def measure(estimator, **arguments):
-        rollout = Rollout.from_responses(**arguments)
+    def measure(estimator, make=Rollout.from_responses, **arguments):
+        rollout = make(**arguments)
         result, moved = relay.bytes_moved_by(lambda: client.compute(rollout, estimator))
         assert_same(result, engine.compute(rollout, estimator))
         assert moved
@@ -64,6 +64,12 @@ def test_gae_moves_under_9_bytes_a_valid_token(cost, batch):
 def test_gae_over_turns_moves_bytes_for_each_turn(cost, batch):
     turns = np.broadcast_to(np.arange(WIDTH) // 512, (ROWS, WIDTH))
     assert cost(GAE(), **batch, turns=turns) < 40 * batch["mask"][:, ::512].sum()
+
+
+def test_rewards_that_are_mostly_0_are_hardly_sent(cost, batch):
+    values = batch["values"][:, :512]
+    rewards = np.float32(values > 2.5)
+    assert cost(GAE(), Rollout, rewards=rewards, values=values, last_values=0) < 9 * values.size
 
 
 @pytest.mark.parametrize("as_responses", [True, False])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from advantaged.model import GAE, GDPO, GRPO, RLOO, InvalidRolloutError, Rollout
+from advantaged.model import GAE, GDPO, GRPO, RLOO, InvalidRolloutError, NonFiniteError, Rollout
 
 FORMS = {
     "rollout": lambda scores, groups: Rollout(rewards=np.asarray(scores)[None], groups=groups),
@@ -109,6 +109,22 @@ def test_float64_rewards_are_not_rounded_to_the_dtype_of_values(api):
     rewards, values = [[1.0, 1 + 1e-9]], np.zeros((1, 2), np.float32)
     result = api.compute(Rollout(rewards=rewards, values=values, groups=[0, 0]), RLOO())
     np.testing.assert_allclose(result.advantages, [[-1e-9, 1e-9]], rtol=1e-5)
+
+
+@pytest.mark.parametrize("scores", [[0.1, 0.2, -0.3], [1, -1 + 2**-52], [1.0, -1], [-1.0, -2]])
+def test_a_mean_that_is_not_above_rounding_gives_zeros(api, scored, scores):
+    result = api.compute(scored(scores, [0] * len(scores)), GRPO(scale="mean"))
+    assert not result.advantages.any() and not result.groups.tied.any()
+
+
+def test_the_others_are_tied_within_the_whole_groups_rounding(api, scored):
+    result = api.compute(scored([1, 0, 1e-17], [0] * 3), GRPO(scale="others", baseline="others"))
+    assert result.advantages.flat[0] == pytest.approx(1)
+
+
+def test_a_batch_std_that_overflows_does_not_give_zeros(api, scored):
+    with pytest.raises(NonFiniteError, match="overflow"):
+        api.compute(scored([1e160, 1e160, 0, 1], [0, 0, 1, 1]), GRPO(scale="batch"))
 
 
 def test_the_statistics_have_the_shape_of_the_ids(api):

@@ -2,6 +2,7 @@
 
 import pickle
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -181,39 +182,41 @@ def test_a_subclass_of_an_estimator_is_refused(api, base):
         api.compute(replace(ROLLOUT, groups=[0, 0, 1, 1]), Clipped())
 
 
-@pytest.mark.parametrize("name", ["rewards", "values", "last_values", "terminated", "mask"])
-def test_a_source_of_episodes_may_reuse_its_arrays(api, name):
-    episodes = [plain_rollout(6, 4, seed, ends=0.3) for seed in range(3)]
-    for episode in episodes:
-        episode.mask, episode.masked_rewards = episode.values > -1, "drop"
-    buffer = np.empty_like(getattr(episodes[0], name))
+def as_responses(*, rewards, values, mask=None, loss_mask=None, groups, turns=None, **_):
+    masks = {"mask": np.ones(values.shape, bool) if mask is None else mask, "loss_mask": loss_mask}
+    masks = {name: flags.T for name, flags in masks.items() if flags is not None}
+    return Rollout.from_responses(
+        **masks, scores=rewards[0], values=values.T, groups=groups, turns=turns
+    )
+
+
+@pytest.mark.parametrize("make", [Rollout, as_responses, partial(as_responses, turns="mask")])
+@pytest.mark.parametrize("masks", [(), ("mask",), ("loss_mask",), ("mask", "loss_mask")])
+@pytest.mark.parametrize("width", [1, 4])
+@pytest.mark.parametrize("estimator", [GAE(), GRPO(group_size="any")])
+def test_a_source_of_episodes_may_reuse_its_arrays(api, make, masks, width, estimator):
+    rng = np.random.default_rng(0)
+
+    def arrays():
+        return {
+            **{name: rng.standard_normal((6, width)) for name in ("rewards", "values")},
+            **{name: rng.random((6, width)) < 0.6 for name in ("terminated", *masks)},
+            "last_values": rng.standard_normal(width),
+            "groups": rng.integers(2, size=width),
+        }
+
+    make = partial(make, autoreset="same_step", masked_rewards="drop")
+    episodes, buffers = [arrays() for _ in range(4)], arrays()
 
     def reusing():
         for episode in episodes:
-            buffer[...] = getattr(episode, name)
-            yield replace(episode, **{name: buffer})
-
-    for result, episode in zip(api.compute_episodes(reusing(), GAE()), episodes, strict=True):
-        assert_same(result, reference(episode, GAE()))
-
-
-@pytest.mark.parametrize("estimator", [GAE(), GRPO()])
-def test_a_source_of_responses_may_reuse_its_arrays(api, estimator):
-    batches = [
-        {"mask": v > -1, "values": v, "scores": v[:, 0], "groups": np.full(6, seed)}
-        for seed in range(3)
-        for v in [plain_rollout(6, 4, seed).values]
-    ]
-    buffers = {name: array.copy() for name, array in batches[0].items()}
-
-    def reusing():
-        for batch in batches:
-            for name, array in batch.items():
+            for name, array in episode.items():
                 buffers[name][...] = array
-            yield Rollout.from_responses(**buffers)
+            yield make(**buffers)
 
-    for result, batch in zip(api.compute_episodes(reusing(), estimator), batches, strict=True):
-        assert_same(result, reference(batch, estimator))
+    expected = api.compute_episodes([make(**episode) for episode in episodes], estimator)
+    for result, wanted in zip(api.compute_episodes(reusing(), estimator), expected, strict=True):
+        assert_same(result, wanted, 0)
 
 
 def test_an_error_survives_pickling():

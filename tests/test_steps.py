@@ -15,6 +15,7 @@ from advantaged.model import (
     NonFiniteError,
     NStep,
     Result,
+    Retrace,
     Rollout,
     TotalReward,
 )
@@ -42,6 +43,14 @@ def test_an_end_on_a_masked_step_belongs_to_the_valid_step_before(api, flag, exp
         **{flag: [0, 1, 0]},
     )
     assert api.compute(rollout, GAE(1, 1)).returns.tolist() == [expected, 0, 101]
+
+
+@pytest.mark.parametrize("step", range(3))
+def test_retrace_needs_a_finite_ratio_at_every_valid_step(api, step):
+    fields = {name: np.zeros(3) for name in ("rewards", "values", "next_values", "log_ratios")}
+    fields["log_ratios"][step] = nan
+    with pytest.raises(NonFiniteError, match=rf"^log_ratios\[{step}\]"):
+        api.compute(Rollout.from_next_values(**fields, terminated=[1, 0, 0]), Retrace())
 
 
 def test_upgo_follows_a_step_that_did_exactly_as_expected(api):

@@ -88,6 +88,17 @@ def test_a_batch_that_is_spread_over_requests_may_state_its_std(stub):
     assert raw.Result(stub.Compute(request).result).advantages.tolist() == [-0.5, 0.5]
 
 
+@pytest.mark.parametrize(
+    "pair", list(itertools.combinations(["rollout", "strict_rollout", "responses"], 2))
+)
+def test_a_request_holds_one_batch(stub, pair):
+    batches = dict.fromkeys(["rollout", "strict_rollout"], raw.rollout_message(ROLLOUT))
+    batches["responses"] = {"scores": {"numbers": [1]}}
+    request = pb.ComputeRequest(estimator={"monte_carlo": {}}, **{n: batches[n] for n in pair})
+    with pytest.raises(grpc.RpcError, match=pair[1]):
+        stub.Compute(request)
+
+
 UNKNOWN_FIELD = b"\xf8\x06\x01"  # Number 111, with the value 1.
 
 

@@ -7,14 +7,15 @@ import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import grpc
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from advantaged.client import (
     GAE,
@@ -24,6 +25,7 @@ from advantaged.client import (
     TD,
     UPGO,
     Client,
+    InvalidRolloutError,
     MonteCarlo,
     NStep,
     Result,
@@ -35,6 +37,7 @@ from advantaged.client import (
 from advantaged.v1 import advantage_pb2 as pb
 from tests.conftest import Awaited
 from tests.support import raw
+from tests.support.definitions.groups import GROUPED
 from tests.support.definitions.rollouts import batch_shape
 from tests.support.problems import STREAMING, plain_rollout, problems, rows
 from tests.support.reference import assert_same, reference
@@ -119,11 +122,6 @@ def calls(client, batch, estimator):
         yield lambda: streamed(client, rollout, estimator)
 
 
-def assert_right(result, expected):
-    """Release 0.1.0 sends no statistics of groups."""
-    assert_same(result, replace(expected, groups=None) if result.groups is None else expected)
-
-
 @contextmanager
 def old_actor(old_tree, old_env, *addresses):
     """Gives a function that waits for so many more rounds of right answers."""
@@ -154,8 +152,27 @@ def test_the_old_client_gets_right_answers_from_this_server(old_tree, old_env, s
 def test_what_uses_nothing_new_works_on_the_old_server(old, to_old, batch, estimator):
     expected = reference(batch, estimator)
     for call in calls(to_old, batch, estimator):
-        assert_right(call(), expected)
-    assert_right(Awaited(old.address).compute(as_rollout(batch), estimator), expected)
+        assert_same(call(), expected)
+    assert_same(Awaited(old.address).compute(as_rollout(batch), estimator), expected)
+
+
+def test_a_waiting_reward_is_refused_though_the_old_server_would_drop_it(to_old):
+    rollout = replace(MASKED, rewards=PLAIN.rewards)
+    for call in calls(to_old, rollout, GAE()):
+        with pytest.raises((InvalidRolloutError, ServerTooOldError), match="masked_rewards"):
+            call()
+    rollout.masked_rewards = "drop"
+    for call in calls(to_old, rollout, GAE()):
+        assert_same(call(), reference(rollout, GAE()))
+
+
+def test_the_rules_for_groups_hold_though_the_old_server_lacks_them(to_old):
+    tied = {"scores": np.float32([0.3, np.nextafter(np.float32(0.3), 1)]), "groups": [0, 0]}
+    empty_row = {"mask": [[1], [1], [0]], "scores": [1.0, 2, 9], "groups": [0, 0, 0]}
+    for batch in (tied, empty_row):
+        assert_same(to_old.compute(as_rollout(batch), GRPO()), reference(batch, GRPO()))
+    with pytest.raises(InvalidRolloutError, match=r"^groups"):
+        to_old.compute(as_rollout(tied | {"groups": [0, 1]}), GRPO())
 
 
 def test_the_old_server_streams_plain_responses(to_old):
@@ -173,14 +190,18 @@ def test_what_is_new_says_that_the_server_is_too_old(old, to_old, batch, estimat
     assert_same(to_old.compute(PLAIN, GAE()), reference(PLAIN, GAE()))
 
 
-@given(problems() | response_problems())
-def test_the_old_server_answers_this_client_rightly_or_not_at_all(to_old, problem):
+@settings(max_examples=600)
+@given(problems(constant_in_time=True) | response_problems(), st.booleans())
+def test_the_old_server_answers_this_client_rightly_or_not_at_all(to_old, problem, plainer):
     batch, estimator = problem
-    try:
-        result = to_old.compute(as_rollout(batch), estimator)
-    except ServerTooOldError:
-        return
-    assert_right(result, reference(batch, estimator))
+    if plainer and isinstance(estimator, GROUPED):
+        estimator = GRPO(group_size="any")
+    if plainer and not isinstance(batch, dict):
+        batch.loss_mask = None
+    expected = reference(batch, estimator)
+    for call in calls(to_old, batch, estimator):
+        with suppress(ServerTooOldError):
+            assert_same(call(), expected)
 
 
 @pytest.mark.parametrize(("batch", "estimator"), [*NEW, (replace(PLAIN, time_axis=-2), GAE())])
@@ -225,7 +246,7 @@ def test_a_rolling_upgrade_under_load(old_tree, old_env):
                 if stop.is_set():
                     return
                 try:
-                    assert_right(call(), wanted)
+                    assert_same(call(), wanted)
                     outcomes[name, "right"] += 1
                 except ServerTooOldError:
                     outcomes[name, "too old"] += 1
