@@ -154,3 +154,10 @@ def test_a_refusal_among_several_batches_names_the_batch_and_its_row(api):
     bad = GOOD | {"values": changed(MASK, (2, 4), inf)}
     with pytest.raises(InvalidRolloutError, match=r"rollout 1: values\[2, 4\] is inf"):
         api.compute_episodes([Rollout.from_responses(**each) for each in (GOOD, bad, GOOD)], GAE())
+
+
+@pytest.mark.parametrize("shape", [(4, 1), (4, 2)])
+def test_the_batches_of_one_call_have_the_same_reward_functions(api, shape):
+    batches = [Rollout.from_responses(**each) for each in (GOOD, GOOD | {"scores": np.ones(shape)})]
+    with pytest.raises(InvalidRolloutError, match=r"rollout 1: scores has shape \[4, .*\[4\]"):
+        api.compute_episodes(batches, GRPO())

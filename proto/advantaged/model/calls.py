@@ -75,12 +75,20 @@ def prepare_episodes(rollouts: Iterable[Rollout], estimator: Estimator) -> EndTo
             if batch.inputs is not first.inputs:
                 problem = "must come from Rollout.from_responses every time or never"
                 raise InvalidRolloutError("rollout", problem)
+            _require_same_functions(batch, first)
             require_alike(batch, {*first.per_step, *first.per_trajectory}, options)
         except InvalidRolloutError as error:
             raise error.within(position) from None
         members.append((batch, layout))
         options |= batch.options
     return EndToEnd(members) if members else None
+
+
+def _require_same_functions(batch: Batch, first: Batch) -> None:
+    scores, earlier = batch.per_trajectory.get("scores"), first.per_trajectory.get("scores")
+    if scores is not None and earlier is not None and scores.shape[1:] != earlier.shape[1:]:
+        problem = f"has shape {list(scores.shape)} but had {list(earlier.shape)}"
+        raise InvalidRolloutError("scores", f"{problem}; only the number of rows may differ")
 
 
 def require_rollout(rollout: object) -> None:
