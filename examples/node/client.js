@@ -15,7 +15,9 @@ const { AdvantageService } = grpc.loadPackageDefinition(definition).advantaged.v
 
 const FIELDS = [
   "rewards", "values", "last_values", "terminated", "truncated", "final_values", "mask",
+  "masked_rewards",
 ];
+const MASKED_REWARDS = new Map([["drop", "MASKED_REWARDS_DROP"], ["carry", "MASKED_REWARDS_CARRY"]]);
 
 const shapeOf = (rows) => (Array.isArray(rows) ? [rows.length, ...shapeOf(rows[0])] : []);
 
@@ -49,14 +51,30 @@ function fromTensor({ shape, data }) {
   return read(shape);
 }
 
-function toRequest(fields) {
+function toRequest({ masked_rewards, ...fields }) {
   const rollout = { autoreset: "AUTORESET_SAME_STEP" };
   for (const [name, rows] of Object.entries(fields)) {
     // Protobuf would drop an unknown key in silence.
     if (!FIELDS.includes(name)) throw new Error(`${name} is not one of ${FIELDS.join(", ")}`);
     rollout[name] = toTensor(name, rows);
   }
-  return { rollout, estimator: { gae: { gamma: 0.99, lam: 0.95 } } };
+  const estimator = { gae: { gamma: 0.99, lam: 0.95 } };
+  if (masked_rewards === undefined) return { rollout, estimator };
+  rollout.masked_rewards = MASKED_REWARDS.get(masked_rewards);
+  if (!rollout.masked_rewards) throw new Error('masked_rewards is neither "drop" nor "carry"');
+  // Release 0.1.0 would ignore that field. It refuses a request whose rollout is in this one.
+  return { strict_rollout: rollout, estimator };
+}
+
+// A server takes messages of 4 MiB by default, and a larger request in parts.
+const PART_BYTES = (4 << 20) - 32;
+
+function toMessages(request) {
+  const bytes = AdvantageService.service.ComputeStream.requestSerialize(request);
+  if (bytes.length <= PART_BYTES) return [request];
+  return Array.from({ length: Math.ceil(bytes.length / PART_BYTES) }, (_, i) => ({
+    part: { request_bytes: bytes.length, data: bytes.subarray(i * PART_BYTES, (i + 1) * PART_BYTES) },
+  }));
 }
 
 const service = new AdvantageService(
@@ -85,7 +103,10 @@ let lineNumber = 0;
 try {
   for await (const line of createInterface({ input: process.stdin })) {
     lineNumber += 1;
-    if (line.trim() && !call.write(toRequest(JSON.parse(line)))) await once(call, "drain");
+    if (!line.trim()) continue;
+    for (const message of toMessages(toRequest(JSON.parse(line)))) {
+      if (!call.write(message)) await once(call, "drain");
+    }
   }
 } catch (error) {
   console.error(`line ${lineNumber}: ${error.message}`);

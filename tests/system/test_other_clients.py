@@ -32,7 +32,7 @@ def answers(done):
 
 
 def test_the_node_client_gets_the_engines_numbers(server):
-    # More rollouts than Node queues before it waits, and one whose answer is over 4 MiB.
+    # More rollouts than Node queues before it waits, and one whose request and answer are over 4 MiB.
     shapes = [(1 + 3 * i, 1 + i % 5) for i in range(100)] + [(1024, 512)]
     rollouts = [plain_rollout(*shape, seed, ends=0.05) for seed, shape in enumerate(shapes)]
     fields = "rewards", "values", "last_values", "terminated"
@@ -62,6 +62,15 @@ def test_the_node_client_sends_time_limits_and_masks(server):
     assert answer["advantages"] == pytest.approx(expected, abs=1e-5)
 
 
+def test_the_node_client_can_say_what_becomes_of_a_masked_reward(server):
+    fields = {"rewards": [1, 2], "values": [0, 0], "last_values": 0, "mask": [1, 0]}
+    choices = {}, {"masked_rewards": "drop"}, {"masked_rewards": "carry"}
+    lines = "\n".join(json.dumps(fields | choice) for choice in choices)
+    refused, dropped, carried = answers(node(server.address, lines))
+    assert "masked_rewards" in str(refused["error"])
+    assert (dropped["returns"], carried["returns"]) == ([1, 0], [3, 0])
+
+
 @pytest.mark.parametrize("field", ["rewards", "terminated"])
 def test_the_node_client_does_not_take_null_for_zero(server, field):
     fields = {"rewards": [1, 0], "values": [0, 0], "last_values": 0, field: [1, None]}
@@ -76,6 +85,7 @@ def test_the_node_client_does_not_take_null_for_zero(server, field):
         ('{"rewards": [[1, 2], [3], [4, 5, 6]]}', "rewards[1] is not an array of 2"),
         ('{"rewards": [1, [2]]}', "rewards[1] is not a number"),
         ('{"rewards": [1, ""]}', "rewards[1] is not a number"),
+        ('{"rewards": [1], "masked_rewards": "keep"}', "masked_rewards is neither"),
         ('{"rewards": [NaN]}', "JSON"),
     ],
 )
