@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import rlax
 
-from advantaged.client import GAE, TD, MonteCarlo, NStep, Rollout, VTrace
+from advantaged.client import GAE, TD, MonteCarlo, NStep, Retrace, Rollout, VTrace
 from tests.peers.samples import DISCOUNTS, SHAPES, Sample
 
 
@@ -103,3 +103,24 @@ def test_v_trace(client, assert_agrees, sample, lam, rho_clip, pg_rho_clip):
     result = client.compute(sample.rollout(), estimator)
     assert_agrees(result.advantages, expected.pg_advantage)
     assert_agrees(result.returns, expected.errors + sample.values)
+
+
+@pytest.mark.parametrize(("gamma", "lam"), DISCOUNTS)
+def test_retrace(api, assert_agrees, sample, gamma, lam):
+    q, v_next = sample.values, sample.final_values
+    traces = lam * np.minimum(1, np.exp(sample.log_ratios[1:])) * ~sample.done[:-1]
+    discounts = (gamma * ~sample.terminated).astype(np.float32)
+    returns = over_columns(rlax.general_off_policy_returns_from_q_and_v)
+    expected = returns(q[1:], v_next, sample.rewards, discounts, traces)
+    rollout = Rollout.from_next_values(
+        rewards=sample.rewards,
+        values=q,
+        next_values=v_next,
+        log_ratios=sample.log_ratios,
+        terminated=sample.terminated,
+        truncated=sample.truncated,
+        autoreset="same_step",
+    )
+    result = api.compute(rollout, Retrace(gamma, lam))
+    assert_agrees(result.returns, expected)
+    assert_agrees(result.advantages, expected - q)

@@ -70,7 +70,9 @@ PER_STEP = {
     "terminated": flags(4, 0.1, T, N),
     "truncated": flags(5, 0.1, T, N),
     "mask": flags(6, 0.8, T, N),
+    "loss_mask": flags(11, 0.8, T, N),
 }
+CHOICES = {"autoreset": "same_step", "masked_rewards": "carry"}
 LAST_VALUES = numbers(7, N)
 GROUPS = np.array([7, 2, 7, 2, 2, 7])
 
@@ -81,17 +83,18 @@ def test_every_field_and_setting(api, form, autoreset):
     if autoreset == "next_step":
         fields["starts_with_reset"] = flags(8, 0.5, N)
     settings = {"gamma": fractions(9, T, N), "lam": fractions(10, 1, N)}
-    rollout = Rollout(**converted(form, fields), autoreset=autoreset)
+    choices = CHOICES | {"autoreset": autoreset}
+    rollout = Rollout(**converted(form, fields), **choices)
     assert_identical(
         api.compute(rollout, VTrace(**converted(form, settings))),
-        api.compute(Rollout(**fields, autoreset=autoreset), VTrace(**settings)),
+        api.compute(Rollout(**fields, **choices), VTrace(**settings)),
     )
 
 
 @pytest.mark.parametrize("scalar", [_in_a_graph, FORMS["torch bfloat16"], FORMS["jax bfloat16"]])
 def test_scalars(client, scalar):
     def compute(number):
-        rollout = Rollout(**PER_STEP, last_values=number(1.5), autoreset="same_step")
+        rollout = Rollout(**PER_STEP, last_values=number(1.5), **CHOICES)
         return client.compute(rollout, GAE(number(0.875), number(0.5), number(0.75)))
 
     assert_identical(compute(scalar), compute(float))
@@ -107,10 +110,34 @@ def test_responses_with_groups(api, form):
     )
 
 
+@pytest.mark.parametrize("estimator", [GAE(1, 0.5), GRPO()], ids=["GAE", "GRPO"])
+def test_every_argument_of_responses(api, form, estimator):
+    trajectories = np.array([0, 0, 1, 2, 2, 3])
+    fields = {
+        "mask": flags(0, 0.7, N, T),
+        "scores": numbers(1, 4, 2)[trajectories],
+        "weights": np.float32([1, 0.5]),
+        "values": numbers(2, N, T),
+        "groups": trajectories // 2,
+        "loss_mask": flags(3, 0.8, N, T),
+        "trajectories": trajectories,
+        "turns": np.cumsum(flags(4, 0.3, N, T), axis=1),
+    }
+    if isinstance(estimator, GAE):
+        fields |= {"truncated": trajectories == 1, "last_values": LAST_VALUES}
+    assert_identical(
+        api.compute(Rollout.from_responses(**converted(form, fields)), estimator),
+        api.compute(Rollout.from_responses(**fields), estimator),
+    )
+
+
 @pytest.mark.parametrize(
     ("constructor", "own_fields"),
     [
-        (Rollout.from_next_values, {"next_values": numbers(2, T, N), "mask": PER_STEP["mask"]}),
+        (
+            Rollout.from_next_values,
+            {"next_values": numbers(2, T, N), "truncated": flags(3, 0.2, T, N)},
+        ),
         (
             Rollout.from_episode_starts,
             {
@@ -136,7 +163,7 @@ def test_streamed_steps(client, form):
             results = []
             for row in range(T):
                 fields = {name: form(array[row]) for name, array in PER_STEP.items()}
-                results += stream.step(**fields, autoreset="same_step")
+                results += stream.step(**fields, **CHOICES)
             return Result.concat(results + stream.flush(form(LAST_VALUES)))
 
     assert_identical(streamed(form), streamed(np.asarray))
@@ -161,7 +188,7 @@ def test_tensors_and_their_graph_are_left_alone(api):
     weight = torch.ones((), requires_grad=True)
     fields = converted(torch.tensor, PER_STEP)
     fields["values"] = fields["values"] * weight
-    rollout = Rollout(**fields, last_values=0, autoreset="same_step")
+    rollout = Rollout(**fields, last_values=0, **CHOICES)
     result = api.compute(rollout, GAE(), normalize=True)
     for name, tensor in fields.items():
         np.testing.assert_array_equal(tensor.detach(), PER_STEP[name])

@@ -51,6 +51,16 @@ def test_loop_gae(client, assert_agrees, shape, dtype, gamma, lam):
     assert_agrees(result.returns, returns)
 
 
+def test_gae_from_unrelated_next_values(api, assert_agrees, shape, dtype):
+    sample = Sample.of(shape, dtype)
+    batch = transitions(sample) | {"next_state_value": tensor(sample.final_values)}
+    settings = torch.tensor([0.99, 0.95], dtype=batch["reward"].dtype)
+    advantages, returns = functional.generalized_advantage_estimate(*settings, **batch)
+    result = api.compute(rollout_of(batch), GAE(0.99, 0.95))
+    assert_agrees(result.advantages, advantages)
+    assert_agrees(result.returns, returns)
+
+
 def test_vectorized_gae(api, assert_agrees, shape, dtype):
     batch = transitions(Sample.of(shape, dtype))
     settings = torch.tensor([0.99, 0.95], dtype=batch["reward"].dtype)
