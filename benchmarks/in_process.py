@@ -11,17 +11,18 @@ from advantaged import engine
 from advantaged.model import GAE, Rollout
 from benchmarks import peers
 from benchmarks.timing import race, race_table, table
-from benchmarks.workloads import SHAPES, default, label, responses
+from benchmarks.workloads import SHAPES, Shape, default, label, responses
 
 _PEERS = {
     "rlax": peers.with_rlax,
     "rlox": peers.with_rlox,
     "SB3": peers.with_sb3,
-    "TorchRL": peers.with_torchrl,
+    "TorchRL": partial(peers.with_torchrl, vectorized=False),
+    "vectorized": partial(peers.with_torchrl, vectorized=True),
 }
 
 
-def against_peers(shapes: list) -> dict:
+def against_peers(shapes: list[Shape]) -> dict:
     results = {}
     for shape in shapes:
         rollout = default(shape)
@@ -30,14 +31,21 @@ def against_peers(shapes: list) -> dict:
         for call in calls.values():
             np.testing.assert_allclose(call()[0], ours().advantages, atol=1e-3)
         row = race({"engine.compute": ours, **calls})
+        row["TorchRL"] = min(row["TorchRL"], row.pop("vectorized"))
         results[label(shape)] = row | {"faster of those two": min(row["SB3"], row["TorchRL"])}
-    race_table("In process, ms a call", results, "engine.compute")
+    pairs = [(name, "engine.compute") for name in [*results[label(shapes[0])]][1:]]
+    race_table("In process, ms a call (TorchRL: the faster of its two forms)", results, pairs)
     return results
 
 
-def _cost(rollout: Rollout) -> str:
+def _cost(shape: Shape, tokens: bool) -> str:
     """Nanoseconds and peak bytes per step, outputs included."""
-    call, steps = partial(engine.compute, rollout, GAE()), rollout.rewards.size
+    given = responses(shape, tool_output=True) if tokens else default(shape)
+    steps = shape[0] * shape[1]
+
+    def call() -> None:
+        engine.compute(Rollout.from_responses(**given) if tokens else given, GAE())
+
     best = float("inf")
     for _ in range(5):
         began = time.perf_counter()
@@ -54,16 +62,12 @@ def scaling() -> None:
     rows = []
     for length, width in SHAPES:
         sizes = (length, width), (10 * length, width)
-        costs = [
-            _cost(make(size))
-            for make in (default, partial(responses, turns=True))
-            for size in sizes
-        ]
+        costs = [_cost(size, tokens) for tokens in (False, True) for size in sizes]
         rows.append([label(sizes[0]), *costs])
-    rows.append([label((131_072, 256)), "", "", _cost(responses((131_072, 256), turns=True)), ""])
+    rows.append([label((131_072, 256)), "", "", _cost((131_072, 256), tokens=True), ""])
     table(
         "engine.compute, time and peak memory per step",
-        ["T × N", "Plain", "10 × T", "Masked", "Masked, 10 × T"],
+        ["T × N", "Plain", "10 × T", "Tokens", "Tokens, 10 × T"],
         rows,
     )
 

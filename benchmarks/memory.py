@@ -5,27 +5,28 @@ import re
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from advantaged.client import GAE, Client
+from advantaged.client import GAE, Client, Rollout
 from benchmarks.timing import table, times
-from benchmarks.workloads import default, label, responses
+from benchmarks.workloads import Shape, default, label, responses
 
 
 def _status_bytes(name: str) -> int:
     return 1024 * int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def _measure(address: str, shape: tuple[int, int], masked: bool) -> list[str]:
+def _measure(address: str, shape: Shape, tokens: bool) -> list[str]:
     with Client(address) as client:
         client.compute(default((8, 8)), GAE())
-        rollout = responses(shape, turns=True) if masked else default(shape)
+        given = responses(shape, tool_output=True) if tokens else default(shape)
         Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
         before = _status_bytes("VmRSS")
+        rollout = Rollout.from_responses(**given) if tokens else given
         result = client.compute(rollout, GAE(), normalize=True)
         growth = _status_bytes("VmHWM") - before
-    inputs = rollout.rewards, rollout.values, rollout.terminated, rollout.mask
-    bytes_in = sum(array.nbytes for array in inputs if array is not None)
+    inputs = given.values() if tokens else (given.rewards, given.values, given.terminated)
+    bytes_in = sum(array.nbytes for array in inputs)
     arrays = bytes_in + result.advantages.nbytes + result.returns.nbytes + result.mask.nbytes
-    name = label(shape) + (", masked" if masked else "")
+    name = label(shape) + (", tokens" if tokens else "")
     return [
         name,
         f"{arrays >> 20}",

@@ -45,16 +45,17 @@ def with_sb3(rollout: Rollout) -> Callable[[], list]:
     return run
 
 
-def with_torchrl(rollout: Rollout) -> Callable[[], list]:
+def with_torchrl(rollout: Rollout, vectorized: bool) -> Callable[[], list]:
     import torch
-    from torchrl.objectives.value.functional import vec_generalized_advantage_estimate
+    from torchrl.objectives.value import functional
 
+    estimate = functional.generalized_advantage_estimate
+    if vectorized:
+        estimate = functional.vec_generalized_advantage_estimate
     next_values = np.vstack([rollout.values[1:], rollout.last_values])
     arrays = rollout.values, next_values, rollout.rewards, rollout.terminated
     tensors = [torch.from_numpy(array.T.copy()[..., None]) for array in arrays]
-    return lambda: [
-        x.numpy()[..., 0].T for x in vec_generalized_advantage_estimate(GAMMA, LAM, *tensors)
-    ]
+    return lambda: [x.numpy()[..., 0].T for x in estimate(GAMMA, LAM, *tensors)]
 
 
 def with_rlox(rollout: Rollout) -> Callable[[], list]:

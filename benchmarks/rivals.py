@@ -121,7 +121,7 @@ def _listen(server: grpc.Server | grpc.aio.Server, handler: grpc.RpcMethodHandle
 
 
 def _serve(kind: str) -> None:
-    if kind in ("echo", "plain, tuned"):
+    if kind != "textbook":
         reuse_large_buffers()  # As our server does.
     if kind == "echo":
         import uvloop
@@ -136,12 +136,7 @@ def _serve(kind: str) -> None:
         sys.stdin.read()
 
 
-CALLS = {
-    "plain": plain_call,
-    "plain, tuned": plain_call,
-    "textbook": textbook_call,
-    "echo": echo_call,
-}
+CALLS = {"plain": plain_call, "textbook": textbook_call, "echo": echo_call}
 
 
 def channel_to(address: str) -> grpc.Channel:
