@@ -32,7 +32,7 @@ def answers(done):
 
 
 def test_the_node_client_gets_the_engines_numbers(server):
-    # More rollouts than Node queues before it waits, and one whose request and answer are over 4 MiB.
+    # More rollouts than Node queues before it waits, and one that is over 4 MiB each way.
     shapes = [(1 + 3 * i, 1 + i % 5) for i in range(100)] + [(1024, 512)]
     rollouts = [plain_rollout(*shape, seed, ends=0.05) for seed, shape in enumerate(shapes)]
     fields = "rewards", "values", "last_values", "terminated"
