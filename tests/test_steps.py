@@ -111,3 +111,8 @@ def test_a_step_that_is_not_trained_on_is_out_of_the_normalization_and_must_be_f
 def test_one_final_value_serves_every_truncation(api):
     rollout = Rollout(rewards=[1.0, 2], truncated=[1, 1], final_values=10)
     assert api.compute(rollout, MonteCarlo(0.5)).returns.tolist() == [6, 7]
+
+
+def test_one_episodes_choice_does_not_cover_anothers_rewards(api):
+    with pytest.raises(InvalidRolloutError, match="rollout 1: masked_rewards must be stated every"):
+        api.compute_episodes([replace(GAME, masked_rewards="drop"), GAME], MonteCarlo())

@@ -13,4 +13,4 @@ images:
   # Build the image, push it to a registry of yours, and name it here or in an overlay.
   - name: advantaged
     newName: registry.example/advantaged
-    newTag: 0.1.0
+    newTag: 0.2.0

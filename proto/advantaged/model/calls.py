@@ -77,6 +77,12 @@ def prepare_episodes(rollouts: Iterable[Rollout], estimator: Estimator) -> EndTo
                 raise InvalidRolloutError("rollout", problem)
             _require_same_functions(batch, first)
             require_alike(batch, {*first.per_step, *first.per_trajectory}, options)
+            for name in (
+                "masked_rewards",
+                "skip_nan",
+            ):  # One rollout must not speak for another.
+                if (name in batch.options) != (name in first.options):
+                    raise InvalidRolloutError(name, "must be stated every time or never")
         except InvalidRolloutError as error:
             raise error.within(position) from None
         members.append((batch, layout))

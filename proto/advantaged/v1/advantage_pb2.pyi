@@ -253,7 +253,9 @@ class Tensor(google.protobuf.message.Message):
 
     @property
     def numbers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
-        """The elements as a plain list. When `rewards` comes this way, the result does too."""
+        """The elements as a plain list. When the rewards or scores come this way, so does the result,
+        unless it is `compact`.
+        """
 
     @property
     def positions(self) -> global___Tensor:
@@ -1434,8 +1436,9 @@ class Start(google.protobuf.message.Message):
     that has no result.
     """
     resume_schedule: builtins.int
-    """To resume with the same bits as an unbroken call: `resume_schedule` of that response. Take both
-    only from a response that has `acknowledged`, and count later results as not received.
+    """To resume with the same bits as an unbroken call: `resume_schedule` of that response. If
+    you send it, take both only from a response that has `acknowledged`, and count any results
+    since as not received.
     """
     @property
     def estimator(self) -> global___Estimator:
@@ -1564,7 +1567,9 @@ global___ContinueRolloutRequest = ContinueRolloutRequest
 
 @typing.final
 class ContinueRolloutResponse(google.protobuf.message.Message):
-    """Every message is followed by one or more of these."""
+    """Every request is followed by one or more of these. A message with no field at all is a heartbeat,
+    which a stream gets only if it asks with the header `advantaged-heartbeat`.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1643,7 +1648,9 @@ class GetInfoResponse(google.protobuf.message.Message):
     max_stream_buffer_bytes: builtins.int
     """The most that one continuing rollout may hold back."""
     max_buffer_bytes: builtins.int
-    """The most that all calls of one worker may hold; beyond it they are told UNAVAILABLE."""
+    """The most that all calls of one worker may hold; beyond it they are told UNAVAILABLE. Calls that
+    are slow to send or read have a second allowance of this size.
+    """
     max_request_bytes: builtins.int
     """The largest request that it accepts in parts."""
     def __init__(

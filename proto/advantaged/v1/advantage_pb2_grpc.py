@@ -29,10 +29,11 @@ class AdvantageServiceStub(object):
     """Turns rollouts into advantages and value targets.
 
     The server keeps nothing beyond the life of a call, so any replica can serve any call. On
-    UNAVAILABLE (busy, shutting down, connection lost), wait a little and send again whatever is
-    unanswered. Do the same on UNKNOWN, on a CANCELLED that you did not cause, and on INTERNAL with no
-    `advantaged-reason` trailer, which is how gRPC reports some broken connections. Every other
-    status is final. RESOURCE_EXHAUSTED means "too large", never "busy".
+    UNAVAILABLE (busy, shutting down, token withdrawn, connection lost), wait a little and send again
+    whatever is unanswered. Do the same on UNKNOWN, on a CANCELLED that you did not cause, and on
+    INTERNAL with no `advantaged-reason` trailer, which is how gRPC reports some broken connections.
+    Every other status is final. RESOURCE_EXHAUSTED means that a message or the headers are too
+    large, never "busy".
 
     The server refuses a request with a field that it does not know. Release 0.1.0 ignored such
     fields, and knows none that is numbered 16 or more. So a request that sets one must carry its
@@ -71,10 +72,11 @@ class AdvantageServiceServicer(object):
     """Turns rollouts into advantages and value targets.
 
     The server keeps nothing beyond the life of a call, so any replica can serve any call. On
-    UNAVAILABLE (busy, shutting down, connection lost), wait a little and send again whatever is
-    unanswered. Do the same on UNKNOWN, on a CANCELLED that you did not cause, and on INTERNAL with no
-    `advantaged-reason` trailer, which is how gRPC reports some broken connections. Every other
-    status is final. RESOURCE_EXHAUSTED means "too large", never "busy".
+    UNAVAILABLE (busy, shutting down, token withdrawn, connection lost), wait a little and send again
+    whatever is unanswered. Do the same on UNKNOWN, on a CANCELLED that you did not cause, and on
+    INTERNAL with no `advantaged-reason` trailer, which is how gRPC reports some broken connections.
+    Every other status is final. RESOURCE_EXHAUSTED means that a message or the headers are too
+    large, never "busy".
 
     The server refuses a request with a field that it does not know. Release 0.1.0 ignored such
     fields, and knows none that is numbered 16 or more. So a request that sets one must carry its
@@ -149,10 +151,11 @@ class AdvantageService(object):
     """Turns rollouts into advantages and value targets.
 
     The server keeps nothing beyond the life of a call, so any replica can serve any call. On
-    UNAVAILABLE (busy, shutting down, connection lost), wait a little and send again whatever is
-    unanswered. Do the same on UNKNOWN, on a CANCELLED that you did not cause, and on INTERNAL with no
-    `advantaged-reason` trailer, which is how gRPC reports some broken connections. Every other
-    status is final. RESOURCE_EXHAUSTED means "too large", never "busy".
+    UNAVAILABLE (busy, shutting down, token withdrawn, connection lost), wait a little and send again
+    whatever is unanswered. Do the same on UNKNOWN, on a CANCELLED that you did not cause, and on
+    INTERNAL with no `advantaged-reason` trailer, which is how gRPC reports some broken connections.
+    Every other status is final. RESOURCE_EXHAUSTED means that a message or the headers are too
+    large, never "busy".
 
     The server refuses a request with a field that it does not know. Release 0.1.0 ignored such
     fields, and knows none that is numbered 16 or more. So a request that sets one must carry its
