@@ -11,9 +11,10 @@ from advantaged.cli.replicas import Address
 from advantaged.cli.watch import Row
 
 _WORST_ACTORS = 5
+_WIDEST = 7  # Of a number, so that 80 columns leave room for names.
 _HEADINGS = (
     "steps\n/s",
-    "episodes\n/s",
+    "epis.\n/s",
     "reward\n/step",
     "adv.\nmean",
     "adv.\nstd",
@@ -35,20 +36,24 @@ def table(rows: Sequence[Row], replicas: Mapping[Address, str | None]) -> Group:
         status.append(f"\n{at} does not answer: {why}", "red")
     if not rows:
         return Group(status, Text("No run yet. Name one with Client(run=...) or ADVANTAGED_RUN."))
+    ordered = sorted(rows, key=lambda row: (not row.recent.refusals, not row.recent.steps))
+    cells = [[*_run_cells(row)] for row in ordered]
+    # A figure that applies to no run leaves its room to the names.
+    shown = [at for at in range(len(_HEADINGS)) if any(each[at].plain != "-" for each in cells)]
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     grid.add_column("run\n  actor", overflow="fold")
-    for heading in _HEADINGS:
-        grid.add_column(heading, justify="right", no_wrap=True)
-    for row in sorted(rows, key=lambda row: (not row.recent.refusals, not row.recent.steps)):
-        grid.add_row(*_run_cells(row), style=None if row.recent.steps else "dim")
+    for at in shown:
+        grid.add_column(_HEADINGS[at], justify="right", no_wrap=True)
+    for row, figures in zip(ordered, cells, strict=True):
+        style = None if row.recent.steps else "dim"
+        grid.add_row(Text(row.run, "bold"), *(figures[at] for at in shown), style=style)
         for name, refused in _actor_cells(row):
-            grid.add_row(name, *[""] * (len(_HEADINGS) - 1), refused)
+            grid.add_row(name, *[""] * (len(shown) - 1), refused)
     return Group(status, Text(), grid)
 
 
 def _run_cells(row: Row) -> Iterator[Text]:
     figures = row.latest
-    yield Text(row.run, "bold")
     yield Text(_count(row.steps_per_second))
     yield Text(_count(row.episodes_per_second))
     for number in (figures.reward_mean, figures.advantage_mean, figures.advantage_std):
@@ -74,7 +79,10 @@ def _actor_cells(row: Row) -> Iterator[tuple[Text, Text]]:
 
 
 def _shown(number: float | None, form: str) -> str:
-    return "-" if number is None else format(number, form)
+    if number is None:
+        return "-"
+    text = format(number, form)
+    return text if len(text) <= _WIDEST else f"{number:.1e}".replace("e-0", "e-").replace("+0", "")
 
 
 def _count(number: float) -> str:
