@@ -39,14 +39,14 @@ def table(rows: Sequence[Row], replicas: Mapping[Address, str | None]) -> Group:
     ordered = sorted(rows, key=lambda row: (not row.recent.refusals, not row.recent.steps))
     cells = [[*_run_cells(row)] for row in ordered]
     # A figure that applies to no run leaves its room to the names.
-    shown = [at for at in range(len(_HEADINGS)) if any(each[at].plain != "-" for each in cells)]
+    shown = [i for i in range(len(_HEADINGS)) if any(each[i].plain != "-" for each in cells)]
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     grid.add_column("run\n  actor", overflow="fold")
-    for at in shown:
-        grid.add_column(_HEADINGS[at], justify="right", no_wrap=True)
+    for i in shown:
+        grid.add_column(_HEADINGS[i], justify="right", no_wrap=True)
     for row, figures in zip(ordered, cells, strict=True):
         style = None if row.recent.steps else "dim"
-        grid.add_row(Text(row.run, "bold"), *(figures[at] for at in shown), style=style)
+        grid.add_row(Text(row.run, "bold"), *(figures[i] for i in shown), style=style)
         for name, refused in _actor_cells(row):
             grid.add_row(name, *[""] * (len(shown) - 1), refused)
     return Group(status, Text(), grid)
