@@ -77,6 +77,8 @@ class _OtherLines(logging.Filter):
 
 def configure_logs(settings: Settings) -> None:
     handler = logging.StreamHandler()
+    # gRPC logs a header that is not UTF-8 in full, though it may be a token, and then carries on.
+    handler.addFilter(lambda record: not str(record.msg).startswith("Invalid encoding on"))
     handler.addFilter(_OtherLines())
     if settings.log_format == "json":
         names = {"levelname": "level"}
