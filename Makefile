@@ -7,7 +7,7 @@ SCHEMA := advantaged/v1/advantage.proto
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: demo test test-peers test-examples test-system test-system-full bench lint proto \
-	check-proto pins
+	check-proto pins rules
 
 demo: $(BIN)/.installed
 	$(BIN)/advantaged demo
@@ -44,6 +44,9 @@ proto: $(GENERATOR)/.installed
 check-proto: proto
 	git diff --exit-code -- 'proto/advantaged/v1/*_pb2*'
 	buf lint proto
+
+rules:
+	yq -i '.spec = load("deploy/prometheus/alerts.yml")' deploy/kubernetes/prometheus-operator/rules.yaml
 
 COMPILE := $(BIN)/uv pip compile -q --upgrade --python-version 3.11 --no-header --no-annotate
 pins: $(BIN)/.dev-installed

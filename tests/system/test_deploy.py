@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -12,16 +13,18 @@ from advantaged.cli.serve import serve
 from advantaged.client import GAE, AuthenticationError, Client
 from advantaged.server.settings import Limits, Settings
 from tests.support.certificates import make_certificates
+from tests.support.namespaces import Cluster
 from tests.support.problems import plain_rollout
-from tests.support.servers import Server, http_get
+from tests.support.servers import ADVANTAGED, Server, http_get
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 PAGE = (ROOT / "docs/deployment.md").read_text()
 PORTS = {"grpc": Settings.port, "metrics": Settings.metrics_port}
-# What calls may hold, and as much again twice over for gRPC's copies, the maths and Python.
-MEMORY_BYTES = 3 * Limits.max_buffer_bytes
+OPERATORS = "PodMonitor", "PrometheusRule"
+# The two allowances, and as much again for messages on their way, the maths and Python.
+MEMORY_BYTES = 4 * Limits.max_buffer_bytes
 
 
 def run(*command, stdin=None):
@@ -71,7 +74,7 @@ def services():
 
 
 def test_the_manifests_fit_the_kubernetes_schemas(objects, tmp_path):
-    built_in = [json.dumps(item) for kind, item in objects.items() if kind != "PodMonitor"]
+    built_in = [json.dumps(item) for kind, item in objects.items() if kind not in OPERATORS]
     (tmp_path / "all.yaml").write_text("\n---\n".join(built_in))
     assert run("kubernetes-validate", "--strict", tmp_path / "all.yaml").count(" passed ") == 4
 
@@ -110,6 +113,32 @@ def test_the_overlay_sets_the_image_and_monitors_the_pods(overlay):
     assert monitor["selector"]["matchLabels"] == labels
     assert labels[monitor["jobLabel"]] == "advantaged"
     assert [endpoint["port"] for endpoint in monitor["podMetricsEndpoints"]] == ["metrics"]
+
+
+def test_kube_prometheus_stack_selects_the_monitor_and_the_rules(overlay):
+    component = DEPLOY / "kubernetes/prometheus-operator"
+    for name in ("pod-monitor.yaml", "rules.yaml"):
+        (item,) = parse_yaml((component / name).read_text())
+        assert item["metadata"]["labels"] == {"release": "kube-prometheus-stack"}
+    assert {overlay[kind]["metadata"]["labels"]["release"] for kind in OPERATORS} == {"monitoring"}
+    (alerts,) = parse_yaml((DEPLOY / "prometheus/alerts.yml").read_text())
+    # The YAML tools add blank lines to folded expressions.
+    copy, original = (
+        json.dumps(rules, sort_keys=True).replace("\\n", "")
+        for rules in (overlay["PrometheusRule"]["spec"], alerts)
+    )
+    assert copy == original, "run `make rules`"
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::"])
+def test_a_wildcard_host_serves_both_ports_on_ipv4_and_ipv6(host):
+    with Cluster() as cluster:
+        pod = cluster.host()
+        with Server(f"--host={host}", prefix=pod.prefix) as server:
+            metrics_port = urlsplit(server.metrics_url).port
+            for ip in ("127.0.0.1", "[::1]"):
+                assert pod.call(http_get, f"http://{ip}:{metrics_port}/healthz") == "SERVING\n"
+                assert run(*pod.prefix, *ADVANTAGED, "health", f"{ip}:{server.port}") == "SERVING\n"
 
 
 def test_a_server_set_up_like_the_secure_pod_is_closed_and_passes_its_probes(overlay, tmp_path):

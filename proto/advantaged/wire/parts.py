@@ -11,6 +11,7 @@ from advantaged.wire.protocol import MessageLimits
 PART_TAG = b"\xfa\x01"
 """How a message starts whose only field is `part`."""
 
+_PART_BYTES = 1 << 20  # A busy server refuses a request at its first part, which is then wasted.
 _FRAMING_BYTES = 32  # More than the tags and lengths around a part's data can take.
 
 
@@ -19,7 +20,7 @@ def in_parts(request: bytes, limits: MessageLimits) -> Iterator[bytes]:
     if len(request) <= limits.message_bytes:
         yield request
         return
-    size = limits.message_bytes - _FRAMING_BYTES
+    size = min(limits.message_bytes - _FRAMING_BYTES, _PART_BYTES)
     for start in range(0, len(request), size):
         part = pb.Part(request_bytes=len(request), data=request[start : start + size])
         yield pb.ComputeStreamRequest(part=part).SerializeToString()
