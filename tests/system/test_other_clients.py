@@ -113,7 +113,7 @@ def messages_and_status(output):
         message, end = json.JSONDecoder().raw_decode(text)
         messages.append(message)
         text = text[end:]
-    return messages, status.strip()
+    return messages, "".join(status.split())
 
 
 def test_every_grpcurl_call_on_the_page_was_found():
