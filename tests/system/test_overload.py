@@ -191,10 +191,10 @@ def test_actors_that_each_send_32_mb_at_once_are_all_answered(request):
         assert server.peak_mib() < 1536
 
 
-def test_a_thousand_idle_streams_hold_up_nobody():
+def test_thousands_of_idle_streams_hold_up_nobody():
     async def scene(server):
         async with grpc.aio.insecure_channel(server.address, [NO_PROXY]) as channel:
-            idle = [channel.stream_stream(STREAM)() for _ in range(1000)]
+            idle = [channel.stream_stream(STREAM)() for _ in range(4000)]
             await asyncio.gather(*(call.initial_metadata() for call in idle))
             began = time.monotonic()
             server.stub().Compute(raw.request(SMALL, GAE()), timeout=1)
