@@ -177,3 +177,14 @@ def test_the_default_names_are_those_of_the_calling_process(monkeypatch):
     headers = dict(pickle.loads(pickled)._settings.name_headers())
     assert unquote(headers["advantaged-run"]) == "é\n" + "x" * 126
     assert unquote(headers["advantaged-actor"]) == f"{socket.gethostname()}:77"
+
+
+def test_a_stream_that_is_slow_to_open_is_still_used(monkeypatch):
+    monkeypatch.setattr("advantaged.client.calls.Calls.lifetime_seconds", 0.1)
+    with Server() as server, Client(server.address, timeout=5) as client:
+        server.process.send_signal(signal.SIGSTOP)
+        future = client.submit(ROLLOUT, GAE())
+        assert not wait([future], 1.2).done
+        server.process.send_signal(signal.SIGCONT)
+        assert_same(future.result(), EXPECTED)
+        assert server.metric("grpc_server_started_total") == 1

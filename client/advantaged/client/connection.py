@@ -29,7 +29,7 @@ class Connection:
         # Calls for which their server is too old move to a link that looks for a newer one.
         seeking = Link(Calls(), channels, self._running)
         self._links = [
-            Link(Calls(lambda call: send(seeking, call)), channels, self._running)
+            Link(Calls(seeking.send), channels, self._running)
             for _ in range(len(_SIZE_CLASSES) + 1)
         ]
 
@@ -45,7 +45,7 @@ class Connection:
 
     def start(self, call: Call[Any]) -> None:
         link = self._links[bisect_left(_SIZE_CLASSES, call.nbytes)]
-        self.loop().call_soon_threadsafe(send, link, call)
+        self.loop().call_soon_threadsafe(link.send, call)
 
     def link_for(self, rollout: Continuing) -> Link[Continuing]:
         self.loop()
@@ -71,9 +71,3 @@ class Connection:
         while [link for link in self._running if link.cancel_stream()]:
             await asyncio.sleep(0.001)
         await self.channels.disconnect()
-
-
-def send(link: Link[Any], work: object) -> None:
-    """On the network thread, add a call or a chunk to a link's conversation."""
-    link.conversation.add(work, link.patience.now)
-    link.wake()

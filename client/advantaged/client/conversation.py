@@ -1,7 +1,7 @@
 """What a `Link` asks of the two streaming RPCs, and the rule by which requests share a message."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from advantaged.model import AdvantagedError
 from advantaged.wire.protocol import MessageLimits
@@ -28,6 +28,9 @@ class Conversation(Protocol):
     @property
     def held_by_server(self) -> bool:
         """Whether the server holds input that a new stream would have to be sent again."""
+
+    def add(self, work: Any, now: float) -> None:
+        """Queue a caller's work."""
 
     def opened(self, limits: MessageLimits, last_try: bool) -> None:
         """A server has accepted a stream. With `last_try`, no newer server will be looked for."""

@@ -22,11 +22,11 @@ _SPARE_BYTES = 64  # Room for the rest of a request that is mostly payload.
 
 
 class Link(Generic[C]):
-    """It has a task, and a stream, only from the first `wake` until it has been idle a while."""
+    """It has a task, and a stream, only from the first `send` until it has been idle a while."""
 
     def __init__(self, conversation: C, channels: Channels, running: "set[Link[Any]]") -> None:
         self.conversation = conversation
-        self.patience = Patience(channels.settings.timeout)
+        self._patience = Patience(channels.settings.timeout)
         self.task: asyncio.Task[None] | None = None
         self._channels = channels
         self._running = running
@@ -38,8 +38,9 @@ class Link(Generic[C]):
         self._retiring = self._bulky = self._answered = False
         self._written = 0
 
-    def wake(self) -> None:
-        """Call when the conversation has something new to send."""
+    def send(self, work: object) -> None:
+        """Add a call or a chunk to the conversation."""
+        self.conversation.add(work, self._patience.now)
         self._work.set()
         if self.task is None:
             self.task = asyncio.create_task(self._run())
@@ -62,7 +63,7 @@ class Link(Generic[C]):
 
     async def _run(self) -> None:
         """Open streams until nothing is waiting. Each is sent what the last left unanswered."""
-        self.patience.advanced()
+        self._patience.advanced()
         self._too_old = 0
         ticking = asyncio.create_task(self._keep_time())
         while self.conversation.waiting:
@@ -76,7 +77,7 @@ class Link(Generic[C]):
                 pause = _PAUSE_SECONDS
             except Exception as error:
                 refusal = self._failures.refusal(error)
-                pause = self.patience.broke()
+                pause = self._patience.broke()
             self.conversation.ended(refusal)
             if self.conversation.waiting:
                 await asyncio.sleep(pause)
@@ -85,7 +86,7 @@ class Link(Generic[C]):
         self.task = None
 
     async def _use_a_stream(self) -> None:
-        self.patience.opening()
+        self._patience.opening()
         self._retiring = self._bulky = self._answered = False
         self._written = 0
         stream = self._stream = self._channels.open_stream(self.conversation.path)
@@ -100,6 +101,8 @@ class Link(Generic[C]):
                 await stream.read()  # This raises the reason.
                 raise ConnectionError("what answers there is not this service")
             self._failures.accepted()
+            self._patience.opening()  # On a slow link, opening can take a stream's whole lifetime.
+            self._retiring = False
             self.conversation.opened(limits, last_try=self._too_old >= _REPLICAS_TO_TRY)
             writing = asyncio.create_task(self._write(stream, limits))
             await self._read(stream)
@@ -120,7 +123,7 @@ class Link(Generic[C]):
                 self._stream = None
 
     async def _read(self, stream: Any) -> None:
-        conversation, patience = self.conversation, self.patience
+        conversation, patience = self.conversation, self._patience
         while (response := await stream.read()) is not grpc.aio.EOF:
             if response and conversation.received(response):
                 patience.advanced()
@@ -145,25 +148,22 @@ class Link(Generic[C]):
                     if self._retiring and not conversation.waiting:
                         raise LeaveStream
                     self._work.clear()
-                    while messages := conversation.next_messages():
-                        await self._send(stream, messages, limits)
-                        if self._retiring:
-                            break
-                    else:
+                    messages = conversation.next_messages()
+                    for message in messages:
+                        self._bulky |= len(message) > SHARED_BYTES // 2
+                        for part in in_parts(message, limits):
+                            self._written += len(part)
+                            await stream.write(part)
+                        del message, part  # An idle stream must not keep its last request.
+                    if not messages:
                         await self._work.wait()
         except Exception:
             stream.cancel()
             raise
 
-    async def _send(self, stream: Any, messages: list[bytes], limits: MessageLimits) -> None:
-        for message in messages:
-            self._bulky |= len(message) > SHARED_BYTES // 2
-            for part in in_parts(message, limits):
-                self._written += len(part)
-                await stream.write(part)
-
     async def _keep_time(self) -> None:
-        conversation, patience, settings = self.conversation, self.patience, self._channels.settings
+        conversation, patience = self.conversation, self._patience
+        settings = self._channels.settings
         while True:
             await asyncio.sleep(patience.tick_seconds)
             if not conversation.waiting:

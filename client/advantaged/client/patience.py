@@ -13,7 +13,7 @@ class Patience:
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self.tick_seconds = min(timeout / 10, 0.5)
+        self.tick_seconds = min(max(timeout / 10, 0.01), 0.5)
         self.now = self.opened_at = self._heard_at = self._advanced_at = 0.0
         self._failures = self._moves = 0
 

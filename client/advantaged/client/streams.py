@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 from advantaged.client import network
 from advantaged.client.base import BaseClient
 from advantaged.client.chunks import ArrayLike, Chunk, Chunks, Flush
-from advantaged.client.connection import send
 from advantaged.client.continuing import Continuing, Entry
 from advantaged.client.link import Link
 from advantaged.model import AdvantagedError, Estimator, InvalidRolloutError, Result
@@ -107,7 +106,7 @@ class BaseStream:
     def _send(self, item: Chunk | Flush) -> None:
         loop = self._client._connection.loop()
         self._end += item.nbytes + _OVERHEAD_BYTES
-        loop.call_soon_threadsafe(send, self._link, Entry(item, self._end))
+        loop.call_soon_threadsafe(self._link.send, Entry(item, self._end))
 
     def _take_ready(self) -> list[Result]:
         ready, results = self._rollout.ready, []
