@@ -35,7 +35,7 @@ def bystander(server):
     stop, calls, probes = threading.Event(), [], []
 
     def watch():
-        with Client(server.address) as client, server.channel() as channel:
+        with Client(server.address, actor="bystander") as client, server.channel() as channel:
             health = health_pb2_grpc.HealthStub(channel)
             while not stop.wait(0.05):
                 began = time.monotonic()
@@ -52,6 +52,8 @@ def bystander(server):
         finally:
             stop.set()
         watcher.result()
+    assert "bystander" not in server.log(), "it was refused"
+    assert "ending all connections" not in server.log()
     print(
         f"\nserver peak {server.peak_mib():.0f} MiB; slowest of {len(calls)} health checks "
         f"{max(probes):.2f} s, slowest call beside them {max(calls):.2f} s"
