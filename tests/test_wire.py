@@ -99,6 +99,18 @@ def test_a_request_holds_one_batch(stub, pair):
         stub.Compute(request)
 
 
+@pytest.mark.parametrize("lengths", [[0, 0], [2, 0]])
+def test_a_group_may_be_sent_token_by_token_even_if_it_has_none(stub, lengths):
+    tensors = {"lengths": lengths, "token_rewards": np.ones(sum(lengths)), "scores": [1.0, 5]}
+    responses = {name: raw.tensor(value) for name, value in tensors.items()}
+    request = pb.ComputeRequest(
+        responses=responses | {"group_names": ["p", "p"]}, estimator={"rloo": {}}
+    )
+    result = raw.Result(stub.Compute(request).result)
+    assert result.advantages.tolist() == [-2] * sum(lengths)
+    assert result.groups.mean.tolist() == [3 + sum(lengths) / 2] * 2
+
+
 UNKNOWN_FIELD = b"\xf8\x06\x01"  # Number 111, with the value 1.
 
 

@@ -50,10 +50,10 @@ def compute_episodes(
 
 def estimate(batch: Batch, tallies: list[Tally] | None = None) -> Estimate:
     """The answer to a checked batch. What it adds to its run's figures is appended to `tallies`."""
+    if "groups" in batch.per_trajectory and batch.trajectories:  # Rows with no step have scores.
+        return estimate_groups(batch, tallies)
     if not batch.size:
         return Estimate.empty(batch)
-    if "groups" in batch.per_trajectory:
-        return estimate_groups(batch, tallies)
     if batch.size <= 2 * PIECE_STEPS or (batch.lengths is None and "mask" not in batch.per_step):
         return _estimate_whole(batch, tallies)
     # Packed steps take several working arrays. In pieces, those stay in cache.
