@@ -45,7 +45,8 @@ def cramped(request):
 
 def assert_whole(client, batch, estimator, normalize):
     expected = reference(batch, estimator, normalize)
-    assume(not normalize or is_well_spread(expected))
+    if normalize:
+        assume(is_well_spread(expected))
     result = client.compute(as_rollout(batch), estimator, normalize=normalize)
     assert_same(result, expected)
     assert result.moments.count == expected.raw.size
