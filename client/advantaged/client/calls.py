@@ -13,7 +13,7 @@ from advantaged.wire.protocol import SERVICE, MessageLimits
 
 T = TypeVar("T")
 
-_MESSAGES_AHEAD = 1
+_MESSAGES_AHEAD = 2
 
 
 class Call(Generic[T]):

@@ -12,7 +12,7 @@ from advantaged.client.conversation import (
     as_messages,
 )
 from advantaged.model import AdvantagedError, InvalidRolloutError, ServerTooOldError
-from advantaged.v1 import advantage_pb2 as pb
+from advantaged.wire.outgoing import sequence_request
 from advantaged.wire.protocol import SERVICE, MessageLimits
 
 
@@ -86,7 +86,7 @@ class Continuing:
                 requests.append(request)
                 self._sent.append(self._unsent.popleft())
         self._fail_if_stuck()
-        return as_messages(requests, nbytes, self._limits, _join)
+        return as_messages(requests, nbytes, self._limits, sequence_request)
 
     def received(self, response: bytes) -> bool:
         reply, before = self._chunks.read(response), self.acknowledged
@@ -179,8 +179,3 @@ class Continuing:
         if self._waiter and (self.acknowledged >= self._waiter[0] or self.failure or self.outage):
             (_, wake), self._waiter = self._waiter, None
             wake()
-
-
-def _join(requests: list[bytes]) -> bytes:
-    tensors = [pb.Tensor(dtype=pb.DTYPE_UINT8, shape=[len(each)], data=each) for each in requests]
-    return pb.ContinueRolloutRequest(sequence=pb.Sequence(requests=tensors)).SerializeToString()

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from advantaged.model import Estimator, InvalidRolloutError, Result, Rollout, TooLargeError
 from advantaged.model.arrange.axes import Layout
-from advantaged.model.arrange.pieces import PIECE_STEPS, Assembly, Piece, split
+from advantaged.model.arrange.pieces import OVERLAP_STEPS, PIECE_STEPS, Assembly, Piece, split
 from advantaged.model.batch import Batch, Estimate
 from advantaged.model.calls import prepare, prepare_episodes
 from advantaged.model.scores import with_whole_view
@@ -68,11 +68,13 @@ class Job(Generic[T]):
             (limits.request_bytes - _HEADER_BYTES) // most_bytes, limits.request_steps // functions
         )
         grouped = "groups" in batch.per_trajectory
-        wanted = most if grouped else PIECE_STEPS
-        if size + batch.trajectories <= min(most, wanted):
+        if size + batch.trajectories <= (most if grouped else min(most, OVERLAP_STEPS)):
             return 1
         try:
-            self._pieces = list(split(with_whole_view(batch) if grouped else batch, wanted, most))
+            if grouped:
+                self._pieces = list(split(with_whole_view(batch), most, most))
+            else:
+                self._pieces = list(split(batch, PIECE_STEPS, most, short_last=True))
         except InvalidRolloutError as error:
             raise self._locate(error) from None
         self._assembly, self._id = Assembly(batch, self._pieces), next(_ids)

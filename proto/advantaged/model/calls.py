@@ -157,7 +157,7 @@ def _prepare_responses(rollout: Rollout, estimator: Estimator) -> tuple[Batch, T
     if grouped:
         return check_responses(responses, estimator, None)[0], layout
 
-    for name in ("values", *estimator.needs):
+    for name in {"values", *estimator.needs}:
         if name in arrays:
             setattr(responses, name, layout.first(arrays[name]))
     if responses.values is None and responses.token_rewards is None:

@@ -7,11 +7,11 @@ from typing import Self
 
 import numpy as np
 
-from advantaged.model.arrays import FLOAT64, Array
+from advantaged.model.arrays import FLOAT32, FLOAT64, Array, DType
 
 _TILE = 32768  # Its float64 copy stays in cache.
 _DOT = 8192  # Above 10,000 elements, BLAS would wake its threads for a dot product.
-_ONES = np.ones(_DOT)
+_ONES = {dtype: np.ones(_DOT, dtype) for dtype in (FLOAT32, FLOAT64)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +75,16 @@ class Moments:
         return cls(count, mean, m2, minimum, maximum)
 
     @classmethod
+    def roughly(cls, numbers: Array, counts: Array | None = None) -> Self:
+        """Good to five digits and with no range, which on many float32 numbers is far quicker."""
+        if counts is None and numbers.size > _DOT:
+            total, squares = _sums(numbers.reshape(-1), 0.0, numbers.dtype)
+            mean = total / numbers.size
+            if 0.05 * squares < (m2 := squares - total * mean) < math.inf:
+                return cls(numbers.size, mean, m2)
+        return cls.of(numbers, counts)
+
+    @classmethod
     def of_slices(cls, numbers: Array, counts: Array | None, offsets: Array) -> list[Self]:
         """The same for each slice of a vector between two successive `offsets`."""
         weights = np.ones(len(numbers), np.int64) if counts is None else counts.astype(np.int64)
@@ -95,15 +105,16 @@ class Moments:
         return [next(filled) if size else cls() for size in sizes.tolist()]
 
 
-def _sums(flat: Array, centre: float) -> tuple[float, float]:
+def _sums(flat: Array, centre: float, dtype: DType = FLOAT64) -> tuple[float, float]:
     """Σ(x − centre) and Σ(x − centre)²."""
     total = squares = 0.0
+    ones = _ONES[dtype]
     for start in range(0, flat.size, _TILE):
-        tile = flat[start : start + _TILE].astype(FLOAT64, copy=False)
+        tile = flat[start : start + _TILE].astype(dtype, copy=False)
         if centre:
             tile = tile - centre
         for offset in range(0, tile.size, _DOT):
             run = tile[offset : offset + _DOT]
-            total += float(run.dot(_ONES[: run.size]))
+            total += float(run.dot(ones[: run.size]))
             squares += float(run.dot(run))
     return total, squares

@@ -25,7 +25,7 @@ Plan: TypeAlias = Callable[[memoryview], T]
 _TAG = 0x0A  # Field 1, length-delimited.
 _PREFIX_BYTES = 6  # The tag, and a length that always takes five bytes.
 _ALIGNMENT = 8
-_REMEMBERED, _REMEMBERED_BYTES, _REMEMBERED_ARRAYS = 1024, 512, 16
+_REMEMBERED, _REMEMBERED_BYTES, _REMEMBERED_ARRAYS = 1024, 512, 24
 
 
 class Fields(tuple[tuple[str, Any], ...]):
@@ -47,13 +47,13 @@ class Payload:
         self.size = offset + array.nbytes
         return offset
 
-    def frame(self, kind: type[Message], *fields: tuple[str, Any]) -> bytes:
-        """The whole message, given its other fields."""
+    def frame(self, kind: type[Message], *fields: tuple[str, Any], then: bytes = b"") -> bytes:
+        """The whole message, given its other fields, and `then` any that are serialized."""
         if not self._parts:
-            return _serialize(kind, fields)
+            return _serialize(kind, fields) + then
         few = len(self._parts) <= 2 * _REMEMBERED_ARRAYS
         rest = (_serialize_remembered if few else _serialize)(kind, fields)
-        return b"".join([_prefix(self.size), *self._parts, rest])
+        return b"".join([_prefix(self.size), *self._parts, rest, then])
 
 
 def _serialize(kind: type[Message], fields: tuple[tuple[str, Any], ...]) -> bytes:

@@ -1,5 +1,6 @@
 """The messages that our clients send, and the responses that they read."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +44,9 @@ def start_request(first_chunk: Batch, lookahead: int | None, resume: bytes, revi
         "compact": True,
     }
     # Protobuf merges messages that are concatenated.
-    request = tensors.frame(pb.ContinueRolloutRequest, ("start", Fields(start.items()))) + resume
+    request = tensors.frame(
+        pb.ContinueRolloutRequest, ("start", Fields(start.items())), then=resume
+    )
     if revision == 1:
         _require_old_continuing(request)
     return request
@@ -62,6 +65,12 @@ def flush_request(last_values: Array | None) -> bytes:
     tensors = TensorWriter()
     flush = Fields([] if last_values is None else [("last_values", tensors.write(last_values))])
     return tensors.frame(pb.ContinueRolloutRequest, ("flush", flush))
+
+
+def sequence_request(requests: list[bytes]) -> bytes:
+    tensors = TensorWriter()
+    parts = tuple([tensors.write(np.frombuffer(request, np.uint8)) for request in requests])
+    return tensors.frame(pb.ContinueRolloutRequest, ("sequence", Fields([("requests", parts)])))
 
 
 def _plan_nothing_new(request: Message) -> Plan[None]:
@@ -90,10 +99,16 @@ def _plan_batch_response(response: pb.ComputeStreamResponse) -> Plan[Estimate]:
     return plan_estimate(response.result)
 
 
+@lru_cache(1024)
+def _plan_result(description: bytes) -> Plan[Estimate]:
+    """Replies differ in where they resume, but their results are described alike."""
+    return plan_estimate(pb.Result.FromString(description))
+
+
 def _plan_reply(response: pb.ContinueRolloutResponse) -> Plan[Reply]:
     if response.HasField("error"):
         return lambda _: Reply([], 0, b"", read_error(response.error))
-    plans = [plan_estimate(result) for result in response.results]
+    plans = [_plan_result(result.SerializeToString()) for result in response.results]
     start = pb.Start(resume_state=response.resume_state, resume_schedule=response.resume_schedule)
     resume = pb.ContinueRolloutRequest(start=start).SerializeToString() if plans else b""
     acknowledged = response.acknowledged

@@ -17,13 +17,14 @@ from advantaged.engine.tally import Tally, tally_of
 from advantaged.model import InvalidRolloutError, Moments, Rollout, TooLargeError
 from advantaged.model.arrange.axes import Axes
 from advantaged.model.arrange.joins import InSuccession
-from advantaged.model.arrays import Array, ArrayLike
+from advantaged.model.arrays import FLOAT32, FLOAT64, Array, ArrayLike
 from advantaged.model.batch import Batch, Estimate
 from advantaged.model.chunks import ChunkChecks
 from advantaged.model.episodes import ends_and_filler
 
 _CHUNK_OVERHEAD_BYTES = 1024  # The Python objects around a chunk's arrays.
-_DOUBLING_BYTES = 32 << 20
+_EPSILONS = {dtype: float(np.finfo(dtype).eps) for dtype in (FLOAT32, FLOAT64)}
+_FEW_CHUNKS, _MOST_GROWTH_BYTES = 4, 32 << 20
 _MOST_TRIES = (
     32  # To find the first bad chunk. Each is a pass, and ends before the last one's fault.
 )
@@ -69,7 +70,7 @@ class Continuation:
     ) -> None:
         self._checks = checks
         self._max_bytes = max_bytes
-        self._due_bytes = min(due_bytes, self._due_after(max_bytes))
+        self._due_bytes = min(due_bytes, max_bytes + max_bytes // 8)
         self._tallies = tallies
         self.received = start
         self.chunks: list[HeldChunk] = []
@@ -88,7 +89,11 @@ class Continuation:
             HeldChunk(batch, axes, self.received, batch.nbytes + _CHUNK_OVERHEAD_BYTES)
         )
         self.nbytes += self.chunks[-1].nbytes
-        if self.nbytes >= self._due_bytes:
+        if self.nbytes < self._due_bytes:
+            return batch.size
+        if self._is_plainly_early():
+            self._schedule()
+        else:
             try:
                 self._release(len(self.chunks))
             except InvalidRolloutError as error:
@@ -123,10 +128,36 @@ class Continuation:
     def _answered(self) -> int:
         return self.received.chunks - len(self.chunks)
 
-    def _due_after(self, held_bytes: int) -> int:
-        """When to try again. Waiting for the buffer to grow by a factor keeps the work linear."""
-        due = held_bytes + max(held_bytes // 4, min(held_bytes, _DOUBLING_BYTES))
-        return min(due, max(self._max_bytes + 1, held_bytes + held_bytes // 8))
+    def _lookahead(self) -> float:
+        resolution = min(_EPSILONS[chunk.batch.dtype] for chunk in self.chunks)
+        return self._checks.lookahead or self._checks.estimator.lookahead(resolution)
+
+    def _schedule(self) -> None:
+        """Set when to try again. Letting the buffer grow by a factor keeps the work linear."""
+        held = growth = self.nbytes
+        if rows := sum([chunk.axes.length for chunk in self.chunks]):
+            # A try costs as much as a few small chunks, so wait for those unless that is long.
+            few, not_long = _FEW_CHUNKS / len(self.chunks), 2 * self._lookahead() / rows - 1
+            growth = int(held * max(1, min(few, not_long)))
+        due = held + max(held // 4, min(growth, _MOST_GROWTH_BYTES))
+        self._due_bytes = min(due, max(self._max_bytes + 1, held + held // 8))
+
+    def _is_plainly_early(self) -> bool:
+        """Whether the only chunk has an episode that is still running at its last row."""
+        batch = self.chunks[0].batch
+        if (
+            len(self.chunks) > 1
+            or not batch.size
+            or "mask" in batch.per_step
+            or self.received.filler is not None
+        ):
+            return False
+        flags = [
+            batch.per_step[name][-1]
+            for name in ("terminated", "truncated")
+            if name in batch.per_step
+        ]
+        return not np.logical_or.reduce(flags).all() and self.nbytes <= self._max_bytes
 
     def _filler_after(self, batch: Batch, axes: Axes) -> Array | None:
         if batch.options.get("autoreset") != "next_step":
@@ -163,7 +194,7 @@ class Continuation:
 
         del self.chunks[: len(estimates)]
         self.nbytes -= sum(chunk.nbytes for chunk in chunks[: len(estimates)])
-        self._due_bytes = self._due_after(self.nbytes)
+        self._schedule()
         self.released += (
             Release(*each, self._due_bytes) for each in zip(chunks, estimates, strict=False)
         )
@@ -208,8 +239,7 @@ class Continuation:
         steps = replace(steps, inputs=inputs, ends=(*steps.ends, End(newest)))
 
         # Held back are the last `lookahead` steps of each running episode.
-        resolution = float(np.finfo(steps.batch.dtype).eps)
-        lookahead = self._checks.lookahead or steps.batch.estimator.lookahead(resolution)
+        lookahead = self._lookahead()
         places, stops = (each % width * length + each // width for each in (newest, ends))
         stops = np.append(-1, np.sort(stops))  # Each column's ends, in order.
         running = places - stops[stops.searchsorted(places) - 1]
@@ -221,8 +251,7 @@ class Continuation:
         rows = sum(chunk.axes.length for chunk in self.chunks)
         width, fitting = self._checks.row.trajectories, rows * self._max_bytes // self.nbytes
         limit = f"the server's limit of {self._max_bytes} bytes (max_stream_buffer_bytes)"
-        resolution = float(np.finfo(self.chunks[0].batch.dtype).eps)
-        lookahead = self._checks.lookahead or self._checks.estimator.lookahead(resolution)
+        lookahead = self._lookahead()
         error: InvalidRolloutError
         if fitting <= lookahead < np.inf:
             error = TooLargeError(

@@ -1,5 +1,6 @@
 """What one answer adds to its run's figures."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -41,16 +42,18 @@ def tally_of(steps: Steps, estimate: Estimate, shape: Shape) -> Tally:
     episodes = (
         len(ends) if rows == shape[0] else np.count_nonzero(steps.coordinates(ends)[0] < rows)
     )
-    reward_sum = float((rewards if mask is None else rewards[mask]).sum(dtype=float))
+    rewards = rewards if mask is None else rewards[mask]
+    if not math.isfinite(reward_sum := float(rewards.sum())):
+        reward_sum = float(rewards.sum(dtype=float))
 
     returns = errors = Moments()
     if "values" in steps.inputs and steps.batch.estimator.uses_baseline:
         values = answered(steps["values"])
         if estimate.returns is None:
-            returns, errors = Moments.of(advantages + values, counts), estimate.moments
+            returns, errors = Moments.roughly(advantages + values, counts), estimate.moments
         else:
-            returns = Moments.of(estimate.returns, counts)
-            errors = Moments.of(estimate.returns - values, counts)
+            returns = Moments.roughly(estimate.returns, counts)
+            errors = Moments.roughly(estimate.returns - values, counts)
     ratios = clipped = 0
     if "log_ratios" in steps.inputs:
         over = np.exp(answered(steps["log_ratios"])) > steps.inputs.get("rho_clip", 1)

@@ -231,14 +231,14 @@ class Chunks:
             results.append(write_result(answer, chunk.batch, chunk.axes, writer))
             size += chunk.nbytes
             if (last := number == len(released)) or size > _RESPONSE_BYTES:
-                response = writer.frame(
-                    pb.ContinueRolloutResponse,
-                    ("results", tuple(results)),
-                    ("acknowledged", acknowledged if last else 0),
-                    ("resume_state", write_resume_state(*chunk.after)),
-                    ("resume_schedule", due_bytes),
+                # Protobuf merges concatenated messages. Only this one differs from time to time.
+                progress = pb.ContinueRolloutResponse(
+                    acknowledged=acknowledged if last else 0,
+                    resume_state=write_resume_state(*chunk.after),
+                    resume_schedule=due_bytes,
                 )
-                responses.append(response)
+                kind, fields = pb.ContinueRolloutResponse, ("results", tuple(results))
+                responses.append(writer.frame(kind, fields, then=progress.SerializeToString()))
                 results, writer, size = [], TensorWriter(self._style), 0
         return responses
 

@@ -16,6 +16,8 @@ from advantaged.model.result import GroupStats
 
 PIECE_STEPS = 1 << 17
 """Small enough to stay in cache, and large enough to be worth a message."""
+OVERLAP_STEPS = 80_000
+"""From here on, sending while receiving saves a network far more than a message costs."""
 _CACHE_LINE_COLUMNS = 16
 
 
@@ -79,8 +81,12 @@ class Piece:
                 yield Piece(self._whole, self.trajectories, steps, start)
 
 
-def split(batch: Batch, size: int, max_size: int) -> Iterator[Piece]:
-    """Pieces of about `size` steps. Only what cannot be cut is over `max_size`."""
+def split(batch: Batch, size: int, max_size: int, short_last: bool = False) -> Iterator[Piece]:
+    """Pieces of about `size` steps. Only what cannot be cut is over `max_size`.
+
+    With `short_last`, a last piece of any great size is cut once more. Its answer is the only one
+    that cannot travel while a later piece does.
+    """
     size, longest = min(size, max_size), min(4 * size, max_size)
     count = batch.trajectories
     if batch.lengths is None:
@@ -88,9 +94,11 @@ def split(batch: Batch, size: int, max_size: int) -> Iterator[Piece]:
         # Columns are read a cache line at a time, so take whole lines while that stays moderate.
         lines = max(round(size / length / _CACHE_LINE_COLUMNS), 1)
         width = max(min(lines * _CACHE_LINE_COLUMNS, longest // length), 1)
-        for start in range(0, count, width):
-            columns = slice(start, min(start + width, count))
-            piece = Piece(batch, columns, np.s_[:, columns])
+        cuts = np.append(np.arange(0, count, min(width, _CACHE_LINE_COLUMNS)), count)
+        for start, stop in pairwise(
+            cuts[_choose(cuts * length, width * length, short_last)].tolist()
+        ):
+            piece = Piece(batch, slice(start, stop), np.s_[:, start:stop])
             yield from piece.cut_at_episode_ends(size) if length > longest else [piece]
         return
 
@@ -105,7 +113,7 @@ def split(batch: Batch, size: int, max_size: int) -> Iterator[Piece]:
             order = np.argsort(codes, kind="stable")
             weights = weights[order]
     before = np.concatenate([[0], np.cumsum(weights)])[cuts]
-    chosen = _choose(before, min(size + size // 8, max_size))
+    chosen = _choose(before, min(size + size // 8, max_size), short_last)
     for start, stop in pairwise(cuts[chosen].tolist()):
         if order is not None:
             yield Piece(batch, order[start:stop], steps_of(batch, order[start:stop], offsets))
@@ -115,12 +123,17 @@ def split(batch: Batch, size: int, max_size: int) -> Iterator[Piece]:
         yield from piece.cut_at_episode_ends(size) if too_long and stop == start + 1 else [piece]
 
 
-def _choose(positions: Array, room: int) -> list[int]:
+def _choose(positions: Array, room: int, short_last: bool = False) -> list[int]:
     """The first, the last and the fewest between that keep them within `room`, where any can."""
     chosen = [0]
     while chosen[-1] < len(positions) - 1:
         furthest = int(positions.searchsorted(positions[chosen[-1]] + room, "right")) - 1
         chosen.append(max(furthest, chosen[-1] + 1))
+    if short_last and len(chosen) > 1:
+        start, stop = positions[chosen[-2:]]
+        cut = int(positions.searchsorted(stop - (stop - start) // 3))
+        if stop - start >= OVERLAP_STEPS and cut < chosen[-1]:
+            chosen.insert(-1, cut)
     return chosen
 
 
