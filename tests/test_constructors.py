@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from advantaged.engine import compute
-from advantaged.model import GAE, Rollout
+from advantaged.model import GAE, InvalidRolloutError, Rollout
 from tests.support.problems import plain_rollout
 from tests.support.reference import assert_same, reference
 
@@ -41,3 +41,9 @@ def test_next_values_supply_both_bootstraps_despite_padding(time_axis):
     fields = {name: orient(value) for name, value in fields.items()}
     rollout = Rollout.from_next_values(**fields, time_axis=time_axis, autoreset="same_step")
     assert orient(compute(rollout, GAE(1, 1)).returns).tolist() == [[11, 22, 21, 0], [32, 31, 0, 0]]
+
+
+def test_episode_starts_take_no_truncations_that_they_would_ignore():
+    fields = dict.fromkeys(("rewards", "values", "episode_starts", "truncated"), (0, 1, 0))
+    with pytest.raises(InvalidRolloutError, match="truncated cannot be used here"):
+        Rollout.from_episode_starts(**fields, last_values=0, last_dones=0)

@@ -153,8 +153,10 @@ def test_episodes_match_the_reference(api, kind, lengths, batch, normalize, seed
 
 
 @given(response_problems(arrays=False), st.lists(st.integers(0, 12), max_size=3), st.booleans())
-def test_groups_and_trajectories_span_episodes(api, problem, cuts, normalize):
+def test_groups_span_episodes(api, problem, cuts, normalize):
     arguments, estimator = problem
+    if arguments.get("trajectories") is not None:
+        cuts = []  # A trajectory's rows must be in one rollout.
     expected = reference(arguments, estimator, normalize)
     assume(not normalize or is_well_spread(expected))
     spans = list(pairwise([0, *sorted(cuts), 12]))

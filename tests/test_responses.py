@@ -68,13 +68,14 @@ def test_the_length_baseline_counts_tokens_that_are_not_trained_on_and_never_tur
     assert result.advantages.tolist() == [[0.25, 0, 0], [-0.75, 0, 0]]
 
 
-def test_batches_of_different_widths_share_trajectories(api):
+def test_batches_of_different_widths_share_groups(api):
     parts = [
-        {"mask": [[1, 1, 1]], "scores": [0.0], "trajectories": ["a"]},
-        {"mask": [[1], [1]], "scores": [1.0, 8], "trajectories": ["b", "a"]},
+        {"mask": [[1, 1, 0], [1, 0, 0]], "scores": [0.0, 8], "trajectories": ["a", "a"]},
+        {"mask": [[1]], "scores": [2.0], "trajectories": ["b"]},
     ]
-    results = api.compute_episodes([Rollout.from_responses(**p) for p in parts], MonteCarlo(0.5))
-    assert [result.returns.tolist() for result in results] == [[[1, 2, 4]], [[1], [8]]]
+    rollouts = [Rollout.from_responses(**p, groups=["p"] * len(p["mask"])) for p in parts]
+    results = api.compute_episodes(rollouts, RLOO())
+    assert [r.advantages.tolist() for r in results] == [[[6, 6, 0], [6, 0, 0]], [[-6]]]
 
 
 def test_a_stream_takes_plain_responses(client):
@@ -161,3 +162,25 @@ def test_the_batches_of_one_call_have_the_same_reward_functions(api, shape):
     batches = [Rollout.from_responses(**each) for each in (GOOD, GOOD | {"scores": np.ones(shape)})]
     with pytest.raises(InvalidRolloutError, match=r"rollout 1: scores has shape \[4, .*\[4\]"):
         api.compute_episodes(batches, GRPO())
+
+
+def test_float32_scores_beside_a_missing_one_keep_float32s_rounding(api):
+    scores = [np.float32(0.3), np.nextafter(np.float32(0.3), np.float32(1)), None]
+    rollout = Rollout.from_responses(scores=scores, groups=[0] * 3, skip_nan=True)
+    assert not api.compute(rollout, GRPO()).advantages.any()
+
+
+def test_rollouts_that_each_number_their_trajectories_are_not_merged(api):
+    rollouts = [
+        Rollout.from_responses(scores=scores, trajectories=[0, 1], groups=[0, 0])
+        for scores in ([0.0, 1], [1.0, 1])
+    ]
+    with pytest.raises(InvalidRolloutError, match=r"rollout 1: trajectories\[0\] is an id of an"):
+        api.compute_episodes(rollouts, GRPO())
+
+
+def test_a_refusal_names_only_what_was_passed(api):
+    with pytest.raises(InvalidRolloutError, match=r"scores\[0\] .*overflows"):
+        api.compute(Rollout.from_responses(mask=[[1, 1]], scores=[1e200]), MonteCarlo())
+    with pytest.raises(InvalidRolloutError, match="Retrace, which needs next_values"):
+        api.compute(Rollout.from_responses(scores=[1], values=[0]), Retrace())

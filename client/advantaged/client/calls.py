@@ -135,7 +135,7 @@ class Calls:
             self._sent[0].finish(refusal)
         self._turns = deque(self._unfinished())
         for call in self._turns:
-            call.sent = call.answered
+            call.sent = call.answered  # The rest of its requests go again.
         self._sent.clear()
         self._messages.clear()
 

@@ -7,7 +7,7 @@ from advantaged.model import AdvantagedError
 from advantaged.wire.protocol import MessageLimits
 
 # A shared message stays moderate, so that several are in flight and both ends work at once.
-SHARED_BYTES, SHARED_REQUESTS = 512 << 10, 64
+SHARED_BYTES, SHARED_REQUESTS = 1 << 20, 64
 
 
 class LeaveStream(Exception):

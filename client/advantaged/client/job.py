@@ -67,11 +67,10 @@ class Job(Generic[T]):
         most = min(
             (limits.request_bytes - _HEADER_BYTES) // most_bytes, limits.request_steps // functions
         )
-        grouped = "groups" in batch.per_trajectory
-        if size + batch.trajectories <= (most if grouped else min(most, OVERLAP_STEPS)):
+        if size + batch.trajectories <= (most if batch.grouped else min(most, OVERLAP_STEPS)):
             return 1
         try:
-            if grouped:
+            if batch.grouped:
                 self._pieces = list(split(with_whole_view(batch), most, most))
             else:
                 self._pieces = list(split(batch, PIECE_STEPS, most, short_last=True))
@@ -127,7 +126,7 @@ class Job(Generic[T]):
 
 
 def _too_large(batch: Batch, excess: str) -> InvalidRolloutError:
-    if "groups" in batch.per_trajectory:
+    if batch.grouped:
         return TooLargeError("groups", f"is a group that {excess}; raise the limit", [0])
     mend = "send it in chunks with client.stream, or raise the limit"
     return TooLargeError("trajectory", f"has an episode that {excess}; {mend}", [0])

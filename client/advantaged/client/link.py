@@ -1,4 +1,10 @@
-"""Carries one conversation over gRPC streams, one after another, on the network thread."""
+"""Carries one conversation over gRPC streams, one after another, on the network thread.
+
+When a stream breaks, `Link._run` asks `Failures` whether that is a refusal. If it is not, the
+conversation takes back what was unanswered (`ended`), and after a pause that `Patience` sets, a new
+stream is sent it again. Beside this, `Link._keep_time` fails whatever has heard from no server for
+the timeout.
+"""
 
 import asyncio
 from contextlib import suppress
@@ -7,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import grpc
 
 from advantaged.client.channels import Channels
-from advantaged.client.conversation import SHARED_BYTES, Conversation, LeaveStream
+from advantaged.client.conversation import Conversation, LeaveStream
 from advantaged.client.failures import Failures, over_proxys_limit, was_reset
 from advantaged.client.patience import Patience
 from advantaged.model import AdvantagedError, ServerTooOldError, UnavailableError
@@ -18,6 +24,7 @@ C = TypeVar("C", bound=Conversation)
 
 _REPLICAS_TO_TRY = 8  # In search of one that is new enough.
 _PAUSE_SECONDS = 0.02
+_BULKY_BYTES = 128 << 10
 _SPARE_BYTES = 64  # Room for the rest of a request that is mostly payload.
 
 
@@ -150,7 +157,7 @@ class Link(Generic[C]):
                     self._work.clear()
                     messages = conversation.next_messages()
                     for message in messages:
-                        self._bulky |= len(message) > SHARED_BYTES // 2
+                        self._bulky |= len(message) > _BULKY_BYTES
                         for part in in_parts(message, limits):
                             self._written += len(part)
                             await stream.write(part)

@@ -64,6 +64,14 @@ def is_single(array: Array) -> bool:
     return array.dtype.kind == "f" and array.itemsize < 8
 
 
+def has_single(value: ArrayLike) -> bool:
+    """The same for any part of it, since a list's float32 items widen beside a None."""
+    if isinstance(value, list | tuple):
+        return any(has_single(item) for item in value if type(item) not in (float, int))
+    dtype = str(getattr(value, "dtype", ""))  # NumPy, torch and JAX all name theirs alike.
+    return "float" in dtype and not dtype.endswith(("64", "128"))
+
+
 def as_floats(field: str, value: ArrayLike, dtype: DType) -> Array:
     if type(value) is np.ndarray and value.dtype is dtype:
         return value
@@ -108,6 +116,8 @@ def as_switch(field: str, value: ArrayLike) -> bool:
 
 def as_ids(field: str, value: ArrayLike) -> Array:
     """Ids, as int64 or as an object array of integers and strings."""
+    if hasattr(value, "filled") and value.mask.any():
+        raise InvalidRolloutError(field, "is masked; pass an id", first_index(value.mask))
     # A list goes through objects, since NumPy would make 1 and "1" one string.
     array = np.array(_plain(value), object) if isinstance(value, list | tuple) else _to_numpy(value)
     if array.dtype.kind in "bi" or (array.dtype.kind == "u" and array.max(initial=0) < 2**63):

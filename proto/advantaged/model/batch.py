@@ -42,6 +42,11 @@ class Batch:
         return self.shape[1] if self.lengths is None else len(self.lengths)
 
     @property
+    def grouped(self) -> bool:
+        """Whether it is for a group estimator, the only kind for which `groups` is kept."""
+        return "groups" in self.per_trajectory
+
+    @property
     def nbytes(self) -> int:
         return sum([a.nbytes for a in (*self.per_step.values(), *self.per_trajectory.values())])
 
@@ -105,7 +110,7 @@ class Estimate:
     def empty(cls, batch: Batch) -> "Estimate":
         """The answer to a batch with no steps."""
         nothing, groups = np.empty(batch.shape, batch.dtype), None
-        if "groups" in batch.per_trajectory:
+        if batch.grouped:
             groups = GroupStats(*(np.empty(0, dtype) for dtype in (float, float, int, bool)))
         return cls(nothing, nothing.copy(), None, Moments(), groups)
 

@@ -11,7 +11,7 @@ from advantaged.model.arrange.joins import EndToEnd, require_alike
 from advantaged.model.arrange.tokens import Spans, TokenLayout, Tokens
 from advantaged.model.arrange.totals import Totals
 from advantaged.model.arrange.trajectories import Trajectories
-from advantaged.model.arrays import FLOAT32, Array, as_flags, as_numbers, float_dtype, is_single
+from advantaged.model.arrays import FLOAT32, Array, as_flags, float_dtype, is_single
 from advantaged.model.batch import Batch
 from advantaged.model.checks import check_responses, check_rollout
 from advantaged.model.errors import InvalidRolloutError
@@ -22,7 +22,7 @@ from advantaged.model.estimators import (
     MonteCarlo,
     require_estimator,
 )
-from advantaged.model.fields import fields_of
+from advantaged.model.fields import fields_of, options_of
 from advantaged.model.responses import PackedResponses
 from advantaged.model.rollout import Rollout
 
@@ -66,6 +66,7 @@ def prepare_episodes(rollouts: Iterable[Rollout], estimator: Estimator) -> EndTo
     require_many(rollouts)
     members: list[tuple[Batch, Layout]] = []
     options: dict[str, Any] = {}
+    trajectories: set[object] = set()
     for position, rollout in enumerate(rollouts):
         try:
             batch, layout = prepare(rollout, estimator, packed=True)
@@ -76,6 +77,7 @@ def prepare_episodes(rollouts: Iterable[Rollout], estimator: Estimator) -> EndTo
                 problem = "must come from Rollout.from_responses every time or never"
                 raise InvalidRolloutError("rollout", problem)
             _require_same_functions(batch, first)
+            _require_own_trajectories(batch, trajectories)
             require_alike(batch, {*first.per_step, *first.per_trajectory}, options)
             for name in (
                 "masked_rewards",
@@ -95,6 +97,22 @@ def _require_same_functions(batch: Batch, first: Batch) -> None:
     if scores is not None and earlier is not None and scores.shape[1:] != earlier.shape[1:]:
         problem = f"has shape {list(scores.shape)} but had {list(earlier.shape)}"
         raise InvalidRolloutError("scores", f"{problem}; only the number of rows may differ")
+
+
+def _require_own_trajectories(batch: Batch, earlier: set[object]) -> None:
+    """A shared id may be one trajectory, or two that were each numbered from 0."""
+    ids = (
+        batch.per_trajectory["trajectories"].tolist()
+        if "trajectories" in batch.per_trajectory
+        else []
+    )
+    for row in (row for row, each in enumerate(ids) if each in earlier):
+        problem = (
+            "is an id of an earlier rollout too; put a trajectory's rows in one rollout, or else "
+            "give each its own id"
+        )
+        raise InvalidRolloutError("trajectories", problem, [row])
+    earlier.update(ids)
 
 
 def require_rollout(rollout: object) -> None:
@@ -118,7 +136,7 @@ def require_constant_in_time(batch: Batch) -> None:
 
 def _prepare_responses(rollout: Rollout, estimator: Estimator) -> tuple[Batch, TokenLayout]:
     assert rollout.responses is not None
-    for name in fields_of(Rollout).keys() - {"mask", "groups", *_PER_TOKEN}:
+    for name in {*fields_of(Rollout), *options_of(Rollout)} - {"mask", "groups", *_PER_TOKEN}:
         if getattr(rollout, name) is not None:
             raise InvalidRolloutError(name, "cannot be set on a rollout from from_responses")
     mask = None if rollout.mask is None else as_flags("mask", rollout.mask)
@@ -129,7 +147,6 @@ def _prepare_responses(rollout: Rollout, estimator: Estimator) -> tuple[Batch, T
     dtype = float_dtype(
         next((arrays[n] for n in ("values", "token_rewards") if n in arrays), given.scores)
     )
-    parts = arrays.get("token_rewards"), given.weights
 
     grouped, loss_mask = isinstance(estimator, GroupEstimator), arrays.get("loss_mask")
     layout: TokenLayout
@@ -147,7 +164,7 @@ def _prepare_responses(rollout: Rollout, estimator: Estimator) -> tuple[Batch, T
         last_values=given.last_values,
         weights=given.weights,
         skip_nan=given.skip_nan,
-        float32_scores=any(x is not None and is_single(as_numbers("weights", x)) for x in parts),
+        float32_scores=given.float32_scores,
         float32_results=dtype == FLOAT32,
         tokens=layout.counts.get("tokens"),
         trained_tokens=layout.counts.get("trained_tokens"),
@@ -165,7 +182,7 @@ def _prepare_responses(rollout: Rollout, estimator: Estimator) -> tuple[Batch, T
     settings = {}
     for name, array in estimator.arrays.items():
         require_broadcastable(name, array, shape)
-        array = array.reshape(len(array), -1) if array.ndim == 1 else array
+        array = array[:, None] if array.ndim == 1 else array
         if array.shape[1] == 1:
             settings[name] = np.broadcast_to(array, (len(mask), 1))
         else:

@@ -79,6 +79,9 @@ def check_responses(
         for name in ("values", "token_rewards")
         if (given := getattr(responses, name)) is not None
     }
+    for name in set(estimator.needs) - fields_of(PackedResponses).keys():
+        problem = f"is {type(estimator).__name__}, which needs {name}; responses have none"
+        raise InvalidRolloutError("estimator", problem)
     if isinstance(estimator, GDPO) and "token_rewards" in known:
         problem = "cannot be used by GDPO; sum each row into a column of scores"
         raise InvalidRolloutError("token_rewards", problem)

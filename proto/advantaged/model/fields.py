@@ -25,7 +25,7 @@ class Field:
     on_demand: bool = False
     """Whether it is read, and sent, only for an estimator that `needs` it."""
     at_valid_steps: bool = False
-    """It must be finite at every valid step, and formulas get it as `steps[name]`."""
+    """It must be finite at every valid step, and formulas find it, if given, in `steps.inputs`."""
     bootstraps: str = ""
     """It must be finite where a step bootstraps from it. This says why, and what to pass."""
 

@@ -66,7 +66,7 @@ class PackedResponses:
     float32_results: bool = False
 
 
-class Responses(NamedTuple):
+class PaddedResponses(NamedTuple):
     """The arguments of `Rollout.from_responses` that a Rollout has no field for."""
 
     scores: ArrayLike
@@ -77,10 +77,12 @@ class Responses(NamedTuple):
     turns: ArrayLike
     truncated: ArrayLike
     last_values: ArrayLike
+    float32_scores: bool
+    """Whether any part of the score came as float32 or narrower."""
 
     def checked(
         self, mask: Array | None, per_token: Mapping[str, ArrayLike]
-    ) -> tuple["Responses", dict[str, Array]]:
+    ) -> tuple["PaddedResponses", dict[str, Array]]:
         """These, with scores of their own; and the given per-token arguments as arrays."""
         scores = checked_scores(self)
         if mask is None:
@@ -111,7 +113,7 @@ class Responses(NamedTuple):
         return self._replace(scores=scores), arrays
 
 
-def checked_scores(responses: Responses | PackedResponses) -> Array | None:
+def checked_scores(responses: PaddedResponses | PackedResponses) -> Array | None:
     """A copy of the scores, once they are known to agree with the arguments that go with them."""
     if responses.last_values is not None and responses.truncated is None:
         problem = "needs truncated, which says which responses were cut by length and bootstrap"

@@ -70,6 +70,8 @@ class Result:
     def concat(cls, results: Iterable["Result"]) -> Self:
         """Join results along time."""
         parts = list(results)
+        for other in (part for part in parts if not isinstance(part, Result)):
+            raise TypeError(f"concat takes Results, not {type(other)}; add push's lists with +=")
         axis = parts[0].time_axis if parts else 0
         kinds = {
             (p.time_axis, p.is_normalized, p.mask.shape[:axis], p.mask.shape[axis + 1 :])

@@ -7,10 +7,10 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from advantaged.model.arrange.axes import Axes
-from advantaged.model.arrays import Array, ArrayLike, as_flags, as_numbers
+from advantaged.model.arrays import Array, ArrayLike, as_flags, as_numbers, has_single
 from advantaged.model.errors import InvalidRolloutError
 from advantaged.model.fields import Field, declare
-from advantaged.model.responses import Responses
+from advantaged.model.responses import PaddedResponses
 
 # Gymnasium's AutoresetMode by value. With autoreset disabled, every row is a real transition.
 _MODES = {
@@ -90,7 +90,7 @@ class Rollout:
     """[*batch] ids, integers or strings, for GRPO, RLOO and GDPO."""
     time_axis: int = 0
     """Any axis, counted from either end."""
-    responses: Responses | None = None
+    responses: PaddedResponses | None = None
     """What `from_responses` takes in place of rewards, flags and bootstraps."""
 
     @classmethod
@@ -108,8 +108,11 @@ class Rollout:
         """From Stable-Baselines3's or CleanRL's flags, which are set one row after an end.
 
         Such flags do not tell a time limit from a termination, so every end is a termination.
-        `fields` are any others of a Rollout, such as `autoreset`.
+        `fields` are others of a Rollout, such as `autoreset` or `mask`.
         """
+        for name in fields.keys() & {"terminated", "truncated", "final_values", "next_values"}:
+            problem = "cannot be used here, where every end is a termination; pass it to Rollout"
+            raise InvalidRolloutError(name, problem)
         rewards = as_numbers("rewards", rewards)
         axes = Axes.of(rewards.shape, time_axis)
         starts = axes.checked("episode_starts", as_flags("episode_starts", episode_starts))
@@ -175,8 +178,16 @@ class Rollout:
         Raises:
             InvalidRolloutError: An argument has the wrong shape, or a reward would be lost.
         """
-        given = Responses(
-            scores, token_rewards, weights, skip_nan, trajectories, turns, truncated, last_values
+        given = PaddedResponses(
+            scores,
+            token_rewards,
+            weights,
+            skip_nan,
+            trajectories,
+            turns,
+            truncated,
+            last_values,
+            any(map(has_single, (scores, token_rewards, weights))),
         )
         mask = None if mask is None else as_flags("mask", mask)
         per_token = {"values": values, "loss_mask": loss_mask}

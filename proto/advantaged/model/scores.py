@@ -28,7 +28,7 @@ class Scores:
         """[trajectories, reward functions], with NaN where a function gave no score."""
         if (given := batch.per_trajectory.get("scores")) is not None:
             self._require_consistent(given, "skip_nan" in batch.options)
-            self.parts = given[self.last_rows].reshape(len(self.last_rows), -1)
+            self.parts = (given if given.ndim == 2 else given[:, None])[self.last_rows]
         self.weights = np.array(batch.options.get("weights", [1.0]))
         missing = np.isnan(self.parts)
         self.scored: Array = ~np.asarray(missing.all(axis=1))

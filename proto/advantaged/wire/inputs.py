@@ -44,7 +44,7 @@ def write_inputs(batch: Batch, tensors: TensorWriter, sparse: bool) -> Fields:
     options = batch.options
     if batch.inputs is PackedResponses:
         options = options | {"float32_results": batch.dtype == FLOAT32}
-    if batch.lengths is not None and "groups" not in batch.per_trajectory:  # Else all 1.
+    if batch.lengths is not None and not batch.grouped:  # A group has one step for each row.
         described.append(("lengths", tensors.write(batch.lengths)))
     stated = [(k, write_choice(k, v) if type(v) is str else v) for k, v in options.items()]
     return Fields([*described, *stated])

@@ -61,7 +61,7 @@ def for_revision_1(batch: Batch) -> tuple[Batch, Layout | None]:
             raise too_old(name)
     if batch.options.get("weights", (1.0,)) != (1.0,):
         raise too_old("several reward functions, or weights")
-    layout = _Scores(batch) if "groups" in batch.per_trajectory else Trajectories(batch)
+    layout = _Scores(batch) if batch.grouped else Trajectories(batch)
     return layout.batch, layout
 
 

@@ -50,7 +50,7 @@ def compute_episodes(
 
 def estimate(batch: Batch, tallies: list[Tally] | None = None) -> Estimate:
     """The answer to a checked batch. What it adds to its run's figures is appended to `tallies`."""
-    if "groups" in batch.per_trajectory and batch.trajectories:  # Rows with no step have scores.
+    if batch.grouped and batch.trajectories:  # Rows with no step have scores.
         return estimate_groups(batch, tallies)
     if not batch.size:
         return Estimate.empty(batch)

@@ -23,9 +23,10 @@ class End(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Steps:
-    """A batch's valid steps as [T, N] arrays, in which each step is followed by the one below it.
+    """A batch's steps as [T, N] arrays, in which each step is followed by the one below it.
 
-    A single index is into the flattened array. Nothing here is ever written to.
+    Masked steps are left out. A single index is into the flattened array. Nothing here is ever
+    written to.
     """
 
     shape: Shape

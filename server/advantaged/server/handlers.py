@@ -37,7 +37,7 @@ Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 Session: TypeAlias = Batches | Chunks
 
 # A step takes at least a byte, so this much work is done before others would notice.
-_INLINE_BYTES = 3 * MIB // 2
+_INLINE_BYTES = 3 * MIB
 _HUGE_BYTES = 8 * MIB
 _REQUEST_COPIES = 3  # The request, and room for a response of its size.
 _RESPONSE_COPIES = 2  # Ours and gRPC's.

@@ -71,12 +71,12 @@ class Trajectories(Layout):
         if len(error.index) < 2:
             return error
         position = self.batch.offsets()[error.index[1]] + error.index[0]
-        step, row = self._responses.coordinates(
-            position if self._order is None else self._order[position]
-        )
+        entry = position if self._order is None else self._order[position]
+        step, row = self._responses.coordinates(entry)
         if error.field != "rewards":
             return error.at((step, row))
-        if "token_rewards" in self._responses.per_step:
+        token_rewards = self._responses.per_step.get("token_rewards")
+        if token_rewards is not None and token_rewards[entry]:
             return error.at((step, row), "token_rewards")
         return error.at((row,), "scores")
 
