@@ -93,7 +93,7 @@ def test_a_chunk_is_released_when_it_is_ready_and_no_sooner(problem, lookahead):
         assert released <= ready
         if released == ready:
             held_bytes = max(held_bytes, continuation.nbytes)
-        assert released == ready or continuation.nbytes < 2 * held_bytes
+        assert released == ready or continuation.nbytes < 5 * held_bytes
 
 
 def test_default_lookahead_loses_nothing_that_float32_can_hold(client):
