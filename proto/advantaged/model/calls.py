@@ -60,6 +60,30 @@ def prepare(
     return check_responses(responses, estimator, None)[0], totals
 
 
+class PassedForm:
+    """What `prepare` made of a rollout without reading or converting any of its arrays.
+
+    Another with the same shapes, dtypes, options and estimator would pass in the same way.
+    """
+
+    def __init__(self, batch: Batch, layout: Layout) -> None:
+        self._per_step, self._per_trajectory = [*batch.per_step], [*batch.per_trajectory]
+        self._rest = batch.options, batch.estimator, batch.shape, batch.dtype
+        self.layout = layout
+
+    @classmethod
+    def of(cls, rollout: Rollout, batch: Batch, layout: Layout) -> "PassedForm | None":
+        arrays = batch.per_step | batch.per_trajectory
+        as_given = all(getattr(rollout, name) is arrays.get(name) for name in fields_of(Rollout))
+        plain = as_given and batch.lengths is None and not batch.estimator.arrays
+        return cls(batch, layout) if plain else None
+
+    def batch(self, rollout: Rollout) -> Batch:
+        per_step = {name: getattr(rollout, name) for name in self._per_step}
+        per_trajectory = {name: getattr(rollout, name) for name in self._per_trajectory}
+        return Batch(Rollout, per_step, per_trajectory, *self._rest)
+
+
 def prepare_episodes(rollouts: Iterable[Rollout], estimator: Estimator) -> EndToEnd | None:
     """The arguments of one `compute_episodes`, or None if there are no rollouts."""
     require_estimator(estimator)

@@ -24,7 +24,7 @@ from advantaged.model.arrays import (
 from advantaged.model.batch import Batch
 from advantaged.model.errors import InvalidRolloutError
 from advantaged.model.estimators import GDPO, Estimator, GroupEstimator
-from advantaged.model.fields import Field, fields_of, options_of
+from advantaged.model.fields import Field, fields_of, getter_of, options_of
 from advantaged.model.responses import PackedResponses, checked_scores
 from advantaged.model.rollout import Rollout
 
@@ -123,8 +123,9 @@ def _read(
             mend = ", as in np.arange(B) // group_size" if name == "groups" else ""
             problem = f"is missing; {type(estimator).__name__} needs it{mend}"
             raise InvalidRolloutError(name, problem)
-    for name, field in fields_of(inputs).items():
-        value = getattr(given, name)
+    for (name, field), value in zip(
+        fields_of(inputs).items(), getter_of(inputs)(given), strict=True
+    ):
         if value is None or (field.on_demand and name not in estimator.needs):
             continue
         value = known.get(name, value)

@@ -78,12 +78,14 @@ def _with_carried_rewards(
     if not carry:
         unplaced = unplaced & np.isfinite(rewards)
     # Transposed, rows are in packed order, where an episode's steps are adjacent.
-    sources, kept = np.flatnonzero(unplaced.T), np.append(-1, np.flatnonzero(valid.T))
-    targets = kept[kept.searchsorted(sources) - 1]
-    starts = batch.offsets()
+    sources, is_valid = np.flatnonzero(unplaced.T), valid.T.ravel()
+    # Before each source comes a valid step or the start of an episode, and the nearer one decides.
+    marks = np.append(is_valid, True)
+    marks[batch.offsets()] = True
     if ended is not None:
-        starts = np.sort(np.concatenate([starts, np.flatnonzero(ended.T) + 1]))
-    waiting = targets >= starts[starts.searchsorted(sources, "right") - 1]
+        marks[1:] |= ended.T.ravel()
+    targets = np.flatnonzero(marks)[np.cumsum(marks)[sources] - 1]
+    waiting = is_valid[targets]
     if not waiting.any():
         return rewards
 
@@ -101,7 +103,6 @@ def _with_carried_rewards(
     if (bad := ~np.isfinite(amounts)).any():
         problem = f"is {amounts[bad][0]} on a step that masked_rewards carries; it must be finite"
         raise NonFiniteError("rewards", problem, batch.packed().coordinates(sources[bad][0]))
-    first = np.flatnonzero(np.diff(targets, prepend=-1))
     with np.errstate(all="ignore"):  # What overflows is refused later.
-        packed[targets[first]] += np.add.reduceat(amounts, first, dtype=float)
+        packed += np.bincount(targets, amounts, len(packed))
     return packed.reshape(batch.shape[::-1]).T

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from functools import cache
+from operator import attrgetter
 from typing import Any, Literal
 
 from advantaged.model.arrays import ArrayLike
@@ -47,6 +48,12 @@ def fields_of(inputs: type) -> dict[str, Field]:
 @cache
 def options_of(inputs: type) -> dict[str, Option]:
     return {name: item for name, item in _declared(inputs).items() if not isinstance(item, Field)}
+
+
+@cache
+def getter_of(inputs: type) -> Callable[[Any], tuple[Any, ...]]:
+    """A quick way to the values of all the fields, in the order of `fields_of`."""
+    return attrgetter(*fields_of(inputs))
 
 
 def _declared(inputs: type) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """Words such as "next_step" on the wire, where each is a value of an enum named after its field."""
 
+from functools import cache
 from typing import Any
 
 from advantaged.model import InvalidRolloutError
 
 
+@cache
 def write_choice(name: str, word: str) -> str:
     return f"{name}_{word}".upper()
 

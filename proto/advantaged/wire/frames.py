@@ -25,6 +25,7 @@ Plan: TypeAlias = Callable[[memoryview], T]
 _TAG = 0x0A  # Field 1, length-delimited.
 _PREFIX_BYTES = 6  # The tag, and a length that always takes five bytes.
 _ALIGNMENT = 8
+_PADDINGS = [bytes(size) for size in range(_ALIGNMENT)]
 _REMEMBERED, _REMEMBERED_BYTES, _REMEMBERED_ARRAYS = 1024, 512, 24
 
 
@@ -41,9 +42,11 @@ class Payload:
 
     def add(self, array: Array) -> int:
         """Append the array, and return its offset."""
-        padding = -(_PREFIX_BYTES + self.size) % _ALIGNMENT
-        offset = self.size + padding
-        self._parts += (bytes(padding), contiguous(array))
+        offset = self.size + -(_PREFIX_BYTES + self.size) % _ALIGNMENT
+        self._parts += (
+            _PADDINGS[offset - self.size],
+            array if array.flags.c_contiguous else contiguous(array),
+        )
         self.size = offset + array.nbytes
         return offset
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from advantaged.model import Estimator, InvalidRolloutError, Rollout
 from advantaged.model.arrays import Array, Shape
@@ -28,6 +28,8 @@ class BatchRequest(NamedTuple):
     normalize: bool
     style: Style
     piece: PieceOf | None
+    notes: dict[str, Any]
+    """Shared by all requests that differ from this one only in their payload."""
 
 
 class Start(NamedTuple):
@@ -101,9 +103,15 @@ def _plan_batch(
         rollout = request.rollout if request.HasField("rollout") else request.strict_rollout
         inputs, style = plan_inputs(Rollout, rollout, tensors), _style_of(rollout.rewards)
     normalize, style = request.normalize, Style.PAYLOAD if request.compact else style
+    notes: dict[str, Any] = {}
     piece = _plan_piece(request.piece) if request.HasField("piece") else None
     return lambda payload: BatchRequest(
-        estimator(payload), inputs(payload), normalize, style, piece(payload) if piece else None
+        estimator(payload),
+        inputs(payload),
+        normalize,
+        style,
+        piece(payload) if piece else None,
+        notes,
     )
 
 

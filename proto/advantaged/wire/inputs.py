@@ -26,10 +26,13 @@ from advantaged.wire.tensors import TensorReader, TensorWriter
 
 Inputs = TypeVar("Inputs")
 
+_SPARSE_FROM_STEPS = 1 << 15  # Below this, the bytes saved are not worth the calls.
+
 
 def write_inputs(batch: Batch, tensors: TensorWriter, sparse: bool) -> Fields:
     """The batch's message. With `sparse`, rewards that are mostly 0 go by position."""
     fields, described = fields_of(batch.inputs), []
+    sparse = sparse and batch.size >= _SPARSE_FROM_STEPS and "values" in batch.per_step
     for name, array in (batch.per_step | batch.per_trajectory).items():
         if name not in fields:  # One of the estimator's.
             continue
@@ -37,7 +40,7 @@ def write_inputs(batch: Batch, tensors: TensorWriter, sparse: bool) -> Fields:
             described += _write_final_values(batch, tensors)
         elif fields[name].holds == "ids":
             described.append((name, tensors.write(id_codes(array).astype(np.int32))))
-        elif name.endswith("rewards") and sparse and "values" in batch.per_step:
+        elif sparse and name in ("rewards", "token_rewards"):
             described.append((name, tensors.write_maybe_sparse(array)))
         else:
             described.append((name, tensors.write(array)))

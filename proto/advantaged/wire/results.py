@@ -39,11 +39,11 @@ def write_result(
         whole = layout.result(estimate, batch, normalize)
     else:
         whole = layout.restore(estimate)
-    fields = [
-        (name, tensors.write(array))
-        for name in ("advantages", "returns", "mask")
-        if (array := getattr(whole, name)) is not None
-    ]
+    fields = [("advantages", tensors.write(whole.advantages))]
+    if whole.returns is not None:
+        fields.append(("returns", tensors.write(whole.returns)))
+    if whole.mask is not None:
+        fields.append(("mask", tensors.write(whole.mask)))
     if whole.groups is not None:
         stats = [(name, tensors.write(getattr(whole.groups, name))) for name in _GROUP_STATS]
         fields.append(("groups", Fields(stats)))

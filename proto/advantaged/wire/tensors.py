@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from enum import Enum, auto
+from functools import lru_cache
 
 import numpy as np
 
@@ -33,15 +34,20 @@ _STORED: dict[int, DType] = {
     pb.DTYPE_UINT8: np.dtype("u1"),
     pb.DTYPE_BITS: np.dtype("u1"),
 }
+# Only these are written. They are little-endian, as every machine that gRPC ships for is.
 _WRITTEN = {
-    FLOAT32: pb.DTYPE_FLOAT32,
-    FLOAT64: pb.DTYPE_FLOAT64,
-    np.dtype(np.int32): pb.DTYPE_INT32,
-    np.dtype(np.int64): pb.DTYPE_INT64,
-    np.dtype(np.uint8): pb.DTYPE_UINT8,
     BOOL: pb.DTYPE_UINT8,
+    **{
+        _STORED[code]: code
+        for code in (
+            pb.DTYPE_FLOAT32,
+            pb.DTYPE_FLOAT64,
+            pb.DTYPE_INT32,
+            pb.DTYPE_INT64,
+            pb.DTYPE_UINT8,
+        )
+    },
 }
-_SPARSE_FROM_SIZE = 1 << 15  # Below this, the bytes saved are not worth the calls.
 _SAMPLE = 512
 
 
@@ -61,22 +67,19 @@ class TensorWriter(Payload):
         self.style = style
 
     def write(self, array: Array) -> Fields:
-        code = _WRITTEN[array.dtype]
-        elements: tuple[str, object]
+        code, shape = _WRITTEN[array.dtype], array.shape
+        if self.style is Style.PAYLOAD:
+            if array.dtype == BOOL:
+                code, array = pb.DTYPE_BITS, np.packbits(contiguous(array), None, "little")
+            return _in_payload(code, shape, self.add(array))
+        elements: tuple[str, object] = "data", array.tobytes()
         if self.style is Style.NUMBERS:
             elements = "numbers", array.astype(FLOAT64).ravel().tolist()
-        elif self.style is Style.DATA:
-            elements = "data", array.astype(_STORED[code], copy=False).tobytes()
-        elif array.dtype.kind == "b":
-            code = pb.DTYPE_BITS
-            elements = "payload_offset", self.add(np.packbits(contiguous(array), None, "little"))
-        else:
-            elements = "payload_offset", self.add(array.astype(_STORED[code], copy=False))
-        return Fields((("dtype", code), ("shape", array.shape), elements))
+        return Fields((("dtype", code), ("shape", shape), elements))
 
     def write_maybe_sparse(self, array: Array) -> Fields:
         """Only the floats that are not 0, with their positions, if they are under a quarter."""
-        if array.size < _SPARSE_FROM_SIZE or 2 * np.count_nonzero(array.flat[:_SAMPLE]) > _SAMPLE:
+        if 2 * np.count_nonzero(array.flat[:_SAMPLE]) > _SAMPLE:
             return self.write(array)
         array = contiguous(array)
         nonzero = array.reshape(-1).view(f"i{array.itemsize}") != 0  # As bits, -0.0 is kept.
@@ -86,6 +89,11 @@ class TensorWriter(Payload):
         dtype, _, elements = self.write(array.take(positions))
         where = "positions", self.write(positions.astype(np.int32))
         return Fields((dtype, ("shape", array.shape), elements, where))
+
+
+@lru_cache(4096)
+def _in_payload(code: int, shape: Shape, offset: int) -> Fields:
+    return Fields((("dtype", code), ("shape", shape), ("payload_offset", offset)))
 
 
 class TensorReader:
@@ -153,16 +161,17 @@ class TensorReader:
 
     def _plan_bytes(self, field: str, code: int, shape: Shape, offset: int) -> Plan[Array]:
         dtype, nbytes, count = _STORED[code], _nbytes(code, shape), math.prod(shape)
+        stop = offset + nbytes
         too_large = _extent(shape) > self._max_elements
 
         def read(payload: memoryview) -> Array:
-            buffer = payload[offset : offset + nbytes]
-            if len(buffer) != nbytes or too_large:
-                self._require(field, shape, len(buffer), nbytes, "bytes")
+            if stop > len(payload) or too_large:
+                self._require(field, shape, len(payload[offset:stop]), nbytes, "bytes")
+                return np.empty(shape, BOOL if code == pb.DTYPE_BITS else dtype)  # It has no entry.
             if code == pb.DTYPE_BITS:
-                flags = np.unpackbits(np.frombuffer(buffer, dtype), None, count, "little")
-                return np.ndarray(shape, BOOL, flags)
-            array: Array = np.ndarray(shape, dtype, buffer)
+                bits = np.ndarray(nbytes, dtype, payload, offset)
+                return np.ndarray(shape, BOOL, np.unpackbits(bits, None, count, "little"))
+            array: Array = np.ndarray(shape, dtype, payload, offset)
             if code == pb.DTYPE_BFLOAT16:
                 return np.asarray(array.astype(np.uint32) << np.uint32(16)).view(FLOAT32)
             return array if array.flags.aligned else array.copy()

@@ -33,6 +33,8 @@ def resolve(batch: Batch) -> Steps:
     shape, tails, running = _form(batch, origins)
 
     def gather(array: Array) -> Array:
+        if origins is None and fillers is None and array.shape == shape and array.dtype == dtype:
+            return contiguous(array)
         array = contiguous(array) if origins is None else array.take(origins)
         array = array.astype(dtype, copy=fillers is not None).reshape(shape)
         if fillers is not None:

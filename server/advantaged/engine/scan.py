@@ -53,7 +53,8 @@ def _by_doubling(b: Array, c: Array) -> None:
     while reach < b.size:
         head = b[:-reach]
         head += c * b[reach:]
-        c = c[:-reach] * c[reach:]
+        if 2 * reach < b.size:
+            c = c[:-reach] * c[reach:]
         reach *= 2
 
 

@@ -10,7 +10,7 @@ from advantaged.engine.tally import Tally
 from advantaged.model import InvalidRolloutError, Rollout, TooLargeError
 from advantaged.model.arrange.axes import Layout
 from advantaged.model.batch import Batch, Estimate
-from advantaged.model.calls import prepare
+from advantaged.model.calls import PassedForm, prepare
 from advantaged.model.checks import check_responses
 from advantaged.model.chunks import ChunkChecks
 from advantaged.server.pieces import OpenCalls
@@ -85,7 +85,7 @@ class Batches:
 
     def _respond(self, checked: _Checked, known: Estimate | None, answer: Answer) -> bytes:
         """The response to a request whose estimate may be known. It is counted in `answer`."""
-        (_, (inputs, _), normalize, style, piece), batch, layout = checked
+        (_, (inputs, _), normalize, style, piece, _), batch, layout = checked
         tallies: list[Tally] = []
         try:
             known = known or estimate(batch, tallies if self._tally else None)
@@ -111,9 +111,14 @@ def _check(request: incoming.BatchRequest | incoming.RequestSequence) -> _Checke
     if isinstance(request, incoming.RequestSequence):
         raise InvalidRolloutError("requests", "may be set only on a ComputeStream message itself")
     inputs, lengths = request.inputs
-    if isinstance(inputs, Rollout):
-        return _Checked(request, *prepare(inputs, request.estimator, lengths=lengths))
-    return _Checked(request, *check_responses(inputs, request.estimator, lengths))
+    if not isinstance(inputs, Rollout):
+        return _Checked(request, *check_responses(inputs, request.estimator, lengths))
+    if passed := request.notes.get("passed"):
+        return _Checked(request, passed.batch(inputs), passed.layout)
+    batch, layout = prepare(inputs, request.estimator, lengths=lengths)
+    if passed is None:
+        request.notes["passed"] = PassedForm.of(inputs, batch, layout) or False
+    return _Checked(request, batch, layout)
 
 
 class OneBatch(Batches):

@@ -60,15 +60,9 @@ class Axes(Layout):
     @staticmethod
     def of(shape: Shape, time_axis: int, packed: bool | None = None) -> "Axes":
         """The axes of `rewards`; by default in the form that needs no copy."""
-        if not shape:
-            raise InvalidRolloutError("rewards", "has shape []; pass [T] or [T, *batch]")
-        if time_axis not in range(-len(shape), len(shape)):
-            problem = (
-                f"is {time_axis!r:.40}, but rewards has shape {list(shape)}; pass its axis of time"
-            )
-            raise InvalidRolloutError("time_axis", problem)
-        time_axis = int(time_axis) % len(shape)
-        return _axes(shape, time_axis, time_axis > 0 if packed is None else packed)
+        if type(time_axis) is not int and time_axis in range(-len(shape), len(shape)):
+            time_axis = int(time_axis)
+        return (_remembered_axes if type(time_axis) is int else _axes)(shape, time_axis, packed)
 
     def lengths(self) -> Array | None:
         return np.full(self.trajectories, self.length) if self.packed else None
@@ -98,7 +92,7 @@ class Axes(Layout):
     def per_trajectory(self, field: str, array: Array, scalar: bool = False) -> Array:
         """`array` as a vector."""
         if array.shape == self.batch_shape:
-            return array.reshape(-1)
+            return array if array.ndim == 1 else array.reshape(-1)
         if scalar and not array.ndim:
             return np.full(self.trajectories, array)
         problem = (
@@ -200,4 +194,16 @@ def require_broadcastable(name: str, array: Array, shape: Shape) -> None:
         )
 
 
-_axes = lru_cache(maxsize=1024)(Axes)
+def _axes(shape: Shape, time_axis: int, packed: bool | None) -> Axes:
+    if not shape:
+        raise InvalidRolloutError("rewards", "has shape []; pass [T] or [T, *batch]")
+    if time_axis not in range(-len(shape), len(shape)):
+        problem = (
+            f"is {time_axis!r:.40}, but rewards has shape {list(shape)}; pass its axis of time"
+        )
+        raise InvalidRolloutError("time_axis", problem)
+    time_axis %= len(shape)
+    return Axes(shape, time_axis, time_axis > 0 if packed is None else packed)
+
+
+_remembered_axes = lru_cache(maxsize=1024)(_axes)
