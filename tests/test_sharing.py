@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from advantaged.client import GAE, Client, NonFiniteError
+from advantaged.client import GAE, GRPO, Client, NonFiniteError, Rollout
 from advantaged.v1 import advantage_pb2 as pb
 from tests.support import raw
 from tests.support.problems import KINDS, plain_rollout, random_estimator, random_rollout
@@ -55,3 +55,11 @@ def test_a_refused_call_in_pieces_counts_once_and_adds_no_steps(server, request,
         client.compute(good, GAE())
     figures = top(server)[run]
     assert (figures["steps"], figures["refusals"]) == (good.rewards.size, {"one": 1})
+
+
+def test_a_nan_that_the_client_sums_into_a_score_still_names_its_actor(server):
+    rollout = Rollout(rewards=[[1.0, 0], [0, np.inf]], groups=[0, 0])
+    with Client(server.address, run="summed", actor="one") as client:
+        with pytest.raises(NonFiniteError, match=r"rewards\[1, 1\] is inf"):
+            client.compute(rollout, GRPO())
+        assert top(server)["summed"]["refusals"] == {"one": 1}

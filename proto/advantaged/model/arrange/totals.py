@@ -19,13 +19,16 @@ class Totals(Layout):
             rewards = np.where(valid, rewards, 0)
         with np.errstate(all="ignore"):
             self.scores = batch.sums(rewards)
-        if not np.isfinite(self.scores).all():
+        # A bad score goes on as NaN, so that the server refuses it and can name the actor.
+        self._fault: NonFiniteError | None = None
+        if (bad := ~np.isfinite(self.scores)).any():
+            self.scores[bad] = np.nan
             entry = int(np.argmax(np.nan_to_num(np.abs(rewards), nan=np.inf, posinf=np.inf)))
             value = rewards.flat[entry]
             problem = f"is {value} (as {rewards.dtype}) at a valid step; it must be finite"
             if np.isfinite(value):
                 problem = "is the largest input, and its trajectory's sum overflows; scale it down"
-            raise NonFiniteError("rewards", problem, batch.coordinates(entry))
+            self._fault = NonFiniteError("rewards", problem, batch.coordinates(entry))
 
         self.tokens = np.diff(batch.offsets()) if valid is None else batch.sums(valid)
         self._trained, self.trained_tokens = valid, self.tokens
@@ -49,6 +52,6 @@ class Totals(Layout):
         return self._axes.restore(per_step)
 
     def locate(self, error: InvalidRolloutError) -> InvalidRolloutError:
-        if error.field == "scores":  # Only an overflow, since the sums are finite.
-            return error.at((), "rewards")
+        if error.field == "scores":
+            error = self._fault or error.at((), "rewards")
         return self._axes.locate(error)
