@@ -32,7 +32,7 @@ def against_peers(shapes: list[Shape]) -> dict:
             np.testing.assert_allclose(call()[0], ours().advantages, atol=1e-3)
         row = race({"engine.compute": ours, **calls})
         row["TorchRL"] = min(row["TorchRL"], row.pop("vectorized"))
-        results[label(shape)] = row | {"faster of those two": min(row["SB3"], row["TorchRL"])}
+        results[label(shape)] = row | {"best of SB3, TorchRL": min(row["SB3"], row["TorchRL"])}
     pairs = [(name, "engine.compute") for name in [*results[label(shapes[0])]][1:]]
     race_table("In process, ms a call (TorchRL: the faster of its two forms)", results, pairs)
     return results
@@ -67,7 +67,7 @@ def scaling() -> None:
     rows.append([label((131_072, 256)), "", "", _cost((131_072, 256), tokens=True), ""])
     table(
         "engine.compute, time and peak memory per step",
-        ["T × N", "Plain", "10 × T", "Tokens", "Tokens, 10 × T"],
+        ["T × N", "Steps", "10 × T", "Tokens", "Tokens, 10 × T"],
         rows,
     )
 

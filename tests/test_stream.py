@@ -1,6 +1,7 @@
 """A continuing rollout equals the uncut one."""
 
 import asyncio
+import re
 import time
 from dataclasses import replace
 from itertools import pairwise
@@ -228,3 +229,16 @@ def test_outgrowing_the_buffer_names_the_trajectory():
         with refusal, client.stream(MonteCarlo(1), batch_shape=(2, 3)) as stream:
             for _ in range(100):
                 stream.push(chunk)
+
+
+def test_a_stream_that_is_too_wide_is_told_its_width_and_a_lookahead_that_works():
+    chunk = plain_rollout(10, 1000, ends=0)
+    with Server("--max-stream-buffer-bytes=1000000") as server, Client(server.address) as client:
+
+        def push_all(lookahead):
+            with client.stream(GAE(), batch_shape=(1000,), lookahead=lookahead) as stream:
+                return [r for _ in range(60) for r in stream.push(chunk)] + stream.flush()
+
+        with pytest.raises(TooLargeError, match="batch_shape is 1000 trajectories wide") as caught:
+            push_all(None)
+        assert len(push_all(int(re.search(r"lookahead=(\d+)", str(caught.value))[1]))) == 60

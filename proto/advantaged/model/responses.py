@@ -135,7 +135,7 @@ def checked_scores(responses: PaddedResponses | PackedResponses) -> Array | None
             raise InvalidRolloutError(
                 "weights",
                 f"has {count} entries but scores has shape {list(scores.shape)}; pass "
-                f"{functions}, one for each reward function",
+                f"{functions}, one for each reward function. If scores is [K, B], transpose it",
             )
     if (infinite := np.isinf(scores)).any():
         index = first_index(infinite)

@@ -45,7 +45,7 @@ class Scores:
         last, missing = given[..., last_rows], np.isnan(given)
         needed = (last_rows == np.arange(len(last_rows))) & (self.tokens > 0)[self.of_row]
         if not skip_nan and (missing & needed).any():
-            problem = "is nan; pass a number, or skip_nan=True if it means that there is no score"
+            problem = "is nan or None; pass a number, or skip_nan=True if it means no score"
             raise NonFiniteError("scores", problem, first_index(missing & needed))
         if (differs := (given != last) & (given != 0) & ~missing).any():
             index = first_index(differs)
