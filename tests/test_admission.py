@@ -1,5 +1,6 @@
 """Requests in parts, and clients that are idle, slow or stalled beside others."""
 
+import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,9 @@ import grpc
 import pytest
 
 from advantaged.client import GAE, Client
+from advantaged.server.admission import Admission, Call, Refusal
+from advantaged.server.runs.names import Caller
+from advantaged.server.settings import Limits
 from advantaged.v1 import advantage_pb2 as pb
 from advantaged.wire.parts import in_parts
 from advantaged.wire.protocol import MessageLimits
@@ -149,3 +153,21 @@ def test_a_response_that_is_many_times_its_request_is_admitted_too():
             stream.send(request.SerializeToString())
         wait_until(lambda: sum(stream.call.done() for stream in streams) >= 6)
         assert server.metric("advantaged_buffered_bytes") <= 40 * MIB
+
+
+def test_ordinary_batches_keep_their_share_when_slow_calls_go_ahead_again():
+    async def scene():
+        admission = Admission(Limits(max_buffer_bytes=64 * MIB))
+        first, second, small = (Call("peer", Caller(), "") for _ in range(3))
+        for large in (first, second):
+            admission.enter(large)
+            admission.charge(large, 50 * MIB)
+            large.waiting_since = time.monotonic() - 10
+            admission.review()
+        first.waiting_since = second.waiting_since = None
+        admission.review()
+        admission.charge(small, 5 * MIB)
+        with pytest.raises(Refusal, match="busy"):
+            admission.charge(Call("peer", Caller(), ""), 5 * MIB)
+
+    asyncio.run(scene())

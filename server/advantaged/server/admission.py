@@ -71,6 +71,7 @@ class Admission:
         self._calls: set[Call] = set()
         self._held_bytes = 0
         self._slow_bytes = 0  # The part of that which the second allowance covers.
+        self._ordinary_bytes = 0  # The part that calls of ordinary size hold.
         self._short_of_memory = False
         self._draining = False
         metrics.buffer_limit_bytes.set(limits.max_buffer_bytes)
@@ -96,13 +97,19 @@ class Admission:
         """
         if nbytes > call.held_bytes:
             limit = self._limits.max_buffer_bytes
-            if call.held_bytes or nbytes > _ORDINARY_BYTES:
-                limit -= limit // 8  # The rest is kept for ordinary batches, which pass quickly.
             others = self._held_bytes - self._slow_bytes - call.held_bytes
-            if others > 0 and others + nbytes > limit:
+            if call.held_bytes or nbytes > _ORDINARY_BYTES:
+                # The last eighth is kept for ordinary batches, which pass quickly.
+                fits = others + nbytes <= limit - limit // 8
+            else:  # They have it even when slow calls, on going ahead, have filled the rest.
+                fits = others + nbytes <= limit or self._ordinary_bytes + nbytes <= limit // 8
+            if others > 0 and not fits:
                 self._short_of_memory = True
                 raise try_again("the server is busy (max_buffer_bytes)", "busy")
-        self._held_bytes += nbytes - call.held_bytes
+        for change in (nbytes, -call.held_bytes):
+            self._held_bytes += change
+            if abs(change) <= _ORDINARY_BYTES:
+                self._ordinary_bytes += change
         call.held_bytes = nbytes
 
     def review(self) -> bool:
