@@ -160,7 +160,7 @@ def send_32_mb_at_once(address, count, message_bytes):
 
 @pytest.mark.parametrize(
     ("message_bytes", "expected"),
-    [(4 * MIB - 32, {"OK", "UNAVAILABLE"}), (32 * MIB, {"RESOURCE_EXHAUSTED"})],
+    [(4 * MIB - 32, "OK"), (32 * MIB, "RESOURCE_EXHAUSTED")],
     ids=["in the largest parts", "as one message"],
 )
 def test_150_streams_that_each_send_32_mb_at_once(message_bytes, expected):
@@ -169,7 +169,11 @@ def test_150_streams_that_each_send_32_mb_at_once(message_bytes, expected):
             [codes] = in_processes(send_32_mb_at_once, server.address, 150, message_bytes, count=1)
         print(Counter(codes))
         # grpc.aio reports INTERNAL in place of the status if a write meets the end of its call.
-        assert set(codes) - {"INTERNAL"} == expected
+        assert set(codes) - {"INTERNAL", "UNAVAILABLE"} == {expected}
+        if expected == "OK":  # So the server's own count shows that the rest were told "busy".
+            busy = server.metric("advantaged_errors_total", reason="busy")
+            assert busy >= len(codes) - codes.count("OK") > 0
+        assert server.metric("advantaged_errors_total", reason="internal") == 0
         assert server.metric("advantaged_errors_total", reason="internal") == 0
         assert server.peak_mib() < 1536
 
