@@ -174,7 +174,6 @@ def test_150_streams_that_each_send_32_mb_at_once(message_bytes, expected):
             busy = server.metric("advantaged_errors_total", reason="busy")
             assert busy >= len(codes) - codes.count("OK") > 0
         assert server.metric("advantaged_errors_total", reason="internal") == 0
-        assert server.metric("advantaged_errors_total", reason="internal") == 0
         assert server.peak_mib() < 1536
 
 
