@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from advantaged.client.calls import Call
 from advantaged.client.job import Job
 from advantaged.model import AdvantagedError, Estimator, InvalidRolloutError, Result, Rollout
+from advantaged.model.calls import require_many
 
 C = TypeVar("C", bound=Call[Result])
 
@@ -23,9 +24,7 @@ class Pipeline(Generic[C]):
         ahead: int | None,
         start: Callable[[Job[Result]], C],
     ) -> None:
-        if isinstance(source, Rollout):
-            problem = "is one Rollout; pass a list of them, or use compute"
-            raise InvalidRolloutError("rollouts", problem)
+        require_many(source)
         if ahead is None:
             self._least, self._most = (
                 (2, _LIST_ROLLOUTS) if isinstance(source, list | tuple) else (1, 1)
